@@ -1,0 +1,91 @@
+"""One flat vector with named views: how parameters and their gradients are held."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from refvae.errors import InputError
+
+Array: TypeAlias = NDArray[Any]
+Arrays: TypeAlias = dict[str, Array]
+Seed: TypeAlias = int | np.random.Generator | np.random.SeedSequence | None
+
+
+class Block(NamedTuple):
+    """A named parameter's shape, and the normal law that it starts from."""
+
+    shape: tuple[int, ...]
+    sd: float = 0.0
+    mean: float = 0.0
+
+
+class Outer(NamedTuple):
+    """A weight matrix's gradient Σ_rows δ aᵀ, kept as its factors δ (..., out) and a (..., in)."""
+
+    delta: Array
+    a: Array
+
+
+# Gradients by parameter name. An array may have leading axes, one entry a row, that are yet to be summed.
+Gradients: TypeAlias = dict[str, Array | Outer]
+
+
+def rows(array: Array) -> Array:
+    """(..., n) as a matrix (rows, n)."""
+    return array.reshape(-1, array.shape[-1])
+
+
+def sum_rows(gradient: Array | Outer, out: Array) -> Array:
+    """Write the sum of a gradient over its rows into `out`, which has the parameter's shape."""
+    if isinstance(gradient, Outer):
+        return np.dot(rows(gradient.delta).T, rows(gradient.a), out=out)
+    return np.add.reduce(gradient.reshape(-1, *out.shape), axis=0, out=out)
+
+
+class Layout:
+    """Where each named block lies in the flat vector: in the order given, each row by row."""
+
+    def __init__(self, blocks: Mapping[str, Block]) -> None:
+        self.blocks = dict(blocks)
+        self.slices: dict[str, slice] = {}
+        self.size = 0
+        for name, block in blocks.items():
+            self.slices[name] = slice(self.size, self.size + math.prod(block.shape))
+            self.size = self.slices[name].stop
+
+    def unpack(self, flat: ArrayLike) -> Arrays:
+        """Named views of a vector (size,): writing to one writes to the vector."""
+        flat = np.asarray(flat)
+        if flat.shape != (self.size,):
+            raise InputError(f"eta has shape {flat.shape}, but the model has ({self.size},) parameters")
+        return {name: flat[span].reshape(self.blocks[name].shape) for name, span in self.slices.items()}
+
+    def pack(self, named: Mapping[str, ArrayLike]) -> Array:
+        """A new float64 vector (size,) from an array for every block."""
+        if unmatched := sorted(named.keys() ^ self.blocks.keys()):
+            raise InputError(f"params lacks, or has too many: {', '.join(unmatched)}")
+        flat = np.empty(self.size)
+        for name, view in self.unpack(flat).items():
+            if np.shape(named[name]) != view.shape:
+                raise InputError(f"params[{name!r}] has shape {np.shape(named[name])}, not {view.shape}")
+            view[...] = named[name]
+        return flat
+
+    def total(self, gradients: Gradients, dtype: Any = np.float64) -> Array:
+        """The flat gradient (size,), summed over rows. A block that received none is zero."""
+        flat = np.empty(self.size, dtype)
+        for name, view in self.unpack(flat).items():
+            if name in gradients:
+                sum_rows(gradients[name], view)
+            else:
+                view[...] = 0
+        return flat
+
+    def locate(self, index: int) -> str:
+        """A flat coordinate by name, such as "decoder.logits.weight[3, 1]"."""
+        name = next(name for name, span in self.slices.items() if index < span.stop)
+        place = np.unravel_index(index - self.slices[name].start, self.blocks[name].shape)
+        return f"{name}{[int(i) for i in place]}"
