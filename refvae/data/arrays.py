@@ -43,7 +43,7 @@ def read_npz(stream: IO[bytes], key: str | None) -> tuple[str, Array]:
         return key, read_npy(archive.open(f"{key}.npy"))
 
 
-def read_mat(stream: IO[bytes], key: str | None) -> tuple[str, Array]:
+def read_mat(stream: Any, key: str | None) -> tuple[str, Array]:
     import scipy.io
 
     with _parsing("is cut short, damaged, or needs saving again with MATLAB's -v7"):

@@ -18,6 +18,8 @@ CHUNK = 1 << 20
 def reading(path: Path) -> Iterator[IO[bytes]]:
     """The file's uncompressed bytes. An error raised while they are being read gets the file's name."""
     try:
+        if not path.is_file():
+            raise InputError("is a folder, not a file" if path.is_dir() else "is not a regular file")
         with path.open("rb") as raw:
             check_size(path.stat().st_size)
             with gzip.open(raw) if raw.peek(2)[:2] == b"\x1f\x8b" else nullcontext(raw) as stream:

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from refvae.data import arrays, named
 from refvae.data.columns import UNASKED, Selection, choose_columns
 from refvae.data.files import reading
+from refvae.data.text import read_text
 from refvae.dataset import Dataset
 from refvae.errors import InputError
 from refvae.layout import Array
@@ -98,7 +99,7 @@ def _read(
         return _from_array(arrays.read_npy(stream), drop, keep)
     if start.startswith(b"\0\0"):
         return _from_array(arrays.read_idx(stream), drop, keep)
-    raise InputError("is not a .npy, .npz, .mat or IDX file")
+    return read_text(stream, drop, keep, header)
 
 
 def _from_array(array: Array, drop: Selection, keep: Selection, white: int = 255) -> Dataset:

@@ -1,0 +1,152 @@
+"""The binary formats, whole and damaged."""
+
+import gzip
+import io
+import pickle
+import struct
+import tracemalloc
+import zipfile
+
+import numpy as np
+import pytest
+import scipy.io
+
+from refvae.data import load_data, open_data
+from refvae.errors import InputError
+
+IMAGES = np.arange(24, dtype=np.uint8).reshape(4, 3, 2)
+
+
+def written(write, *args, **options):
+    write(buffer := io.BytesIO(), *args, **options)
+    return buffer.getvalue()
+
+
+def idx(shape, values=b"", code=0x08):
+    return struct.pack(f">HBB{len(shape)}I", 0, code, len(shape), *shape) + values
+
+
+def npy_header(shape):
+    header = {"descr": "|u1", "fortran_order": False, "shape": shape}
+    return written(np.lib.format.write_array_header_1_0, header)
+
+
+def zipped(file, name, content):
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(name, content)
+
+
+WHOLE = {
+    "idx": idx(IMAGES.shape, IMAGES.tobytes()),
+    "idx.gz": gzip.compress(idx(IMAGES.shape, IMAGES.tobytes())),
+    "npy": written(np.save, IMAGES),
+    "npy.gz": gzip.compress(written(np.save, IMAGES)),
+    "fortran": written(np.save, np.asfortranarray(IMAGES)),
+    "channel": written(np.save, IMAGES[..., None]),
+    "npz": written(np.savez_compressed, y=np.arange(4), x=IMAGES),
+    "mat": written(scipy.io.savemat, {"y": np.arange(4), "x": IMAGES}, do_compression=True),
+}
+FAULTY = {
+    "claims shape .* only 3": idx((1000, 1000, 1000), b"abc"),
+    "claims shape .* only 0": gzip.compress(npy_header((10**6, 1000))),
+    "claims shape .* only 1": written(zipped, "x.npy", npy_header((10**6, 1000)) + b"a"),
+    "over the limit": idx((2**32 - 1,) * 3),
+    "holds more": WHOLE["npy"] * 2,
+    "holds no data": npy_header((0, 3)),
+    r"shape is \(-1, -3\)": npy_header((-1, -3)) + b"abc",
+    "needs rows and columns": idx((2,), b"ab"),
+    "complex128": written(np.save, np.ones((2, 2), complex)),
+    "complex64": written(scipy.io.savemat, {"x": np.ones((2, 2), np.complex64)}),
+    "type object": written(np.savez, np.full((2, 2), None)),
+    "x is a struct": written(scipy.io.savemat, {"x": {"a": 1}}),
+    "-v7": b"MATLAB 7.3".ljust(124) + b"\0\2IM" + bytes(400),
+    "is a pickle": pickle.dumps(IMAGES),
+    "save a spreadsheet as CSV": written(zipped, "xl/workbook.xml", ""),
+    r"row 1, column 0 \(from 0\) is nan": written(np.save, [[1, 2], [np.nan, 4]]),
+    r"row 0, column 1 \(from 0\) is -inf": written(np.save, [[1, -np.inf]]),
+    r"it holds a \(4, 3, 2\), b \(4, 3, 2\)": written(np.savez, a=IMAGES, b=IMAGES),
+}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content):
+        (tmp_path / "file").write_bytes(content)
+        return tmp_path / "file"
+
+    return save
+
+
+@pytest.mark.parametrize("form", WHOLE)
+def test_images_become_scaled_rows(saved, form):
+    data = open_data(saved(WHOLE[form]))
+    assert (data.stored.dtype, data.divisor, data.image_shape) == (np.uint8, 255, (3, 2))
+    assert np.array_equal(data.rows(), IMAGES.reshape(4, 6) / 255)
+
+
+@pytest.mark.parametrize("form", WHOLE)
+def test_a_truncated_file_is_refused(saved, form):
+    for length in [*range(0, len(WHOLE[form]) - 1, 7), len(WHOLE[form]) - 1]:
+        with pytest.raises(InputError, match="file: "):
+            open_data(saved(WHOLE[form][:length]), key="x" if form == "mat" else None)
+
+
+@pytest.mark.parametrize("message", FAULTY)
+def test_a_fault_is_named(saved, message):
+    with pytest.raises(InputError, match=f"file: .*{message}"):
+        open_data(saved(FAULTY[message]))
+
+
+def test_a_folder_or_a_missing_file_is_named(tmp_path):
+    with pytest.raises(InputError, match="is a folder"):
+        open_data(tmp_path)
+    with pytest.raises(InputError, match="absent: no such file"):
+        open_data(tmp_path / "absent")
+
+
+@pytest.mark.parametrize("array", [IMAGES % 2, IMAGES > 3, IMAGES.astype(">i2"), IMAGES.astype("f4")])
+def test_only_grey_bytes_are_scaled(saved, array):
+    loaded = load_data(saved(written(np.save, array)), dtype="float32")
+    assert loaded.dtype == np.float32
+    assert np.array_equal(loaded, array.reshape(4, 6))
+
+
+def test_idx_values_are_big_endian(saved):
+    assert load_data(saved(idx((1, 2), struct.pack(">2f", 1.5, -300), 0x0D))).tolist() == [[1.5, -300]]
+
+
+def test_doubles_that_matlab_wrote_as_bytes_are_not_pixels(saved):
+    content = bytearray(written(scipy.io.savemat, {"x": IMAGES}))
+    content[144] = 6  # the first variable's class: double
+    assert load_data(saved(content)).max() == 23
+
+
+def test_frey_faces_are_columns(saved):
+    faces = np.random.default_rng(0).integers(256, size=(3, 560), dtype=np.uint8)
+    data = open_data(saved(written(scipy.io.savemat, {"ff": faces.T})))
+    assert np.array_equal(data.stored, faces)
+    assert data.image_shape == (28, 20)
+
+
+def test_key_picks_an_array_and_drop_a_column(saved):
+    path = saved(written(np.savez, a=IMAGES, b=[[1, np.nan], [3, 4]]))
+    assert load_data(path, key="b", drop=-1).tolist() == [[1], [3]]
+    assert open_data(path, key="a", drop=0).image_shape is None
+
+
+@pytest.mark.parametrize(("dtype", "message"), [("float32", "too large"), ("int32", "floating-point")])
+def test_a_type_that_cannot_hold_the_values_is_refused(saved, dtype, message):
+    with pytest.raises(InputError, match=message):
+        load_data(saved(written(np.save, [[1e300]])), dtype=dtype)
+
+
+def test_memory_follows_what_a_file_holds(saved):
+    size = 40_000_000
+    path = saved(gzip.compress(idx((size // 400, 20, 20), bytes(size)), 1))
+    tracemalloc.start()
+    open_data(path)
+    with pytest.raises(InputError, match="cut short"):
+        open_data(saved(idx((10**6, 1000))))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.3 * size
