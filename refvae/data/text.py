@@ -20,6 +20,7 @@ from refvae.layout import Array
 MAX_LINE = 16 << 20
 HEAD_LINES = 200
 SWAP_MARKS = str.maketrans(",.", ".,")
+CONTENT = re.compile(r'[^\s;,"]')
 THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 SUMMARY = re.compile(r"\W*((grand )?totals?|sum|mean|average)\b[:\"]*[\t;, ]", re.IGNORECASE)
 
@@ -44,7 +45,7 @@ def _read_batches(
             check_size(len(values))
     if not values:
         raise InputError("has a header but no rows")
-    if SUMMARY.match(last[1]) and not SUMMARY.match(head[heading.start][1]):
+    if [line for line in {*head[heading.start : HEAD_LINES], last} if SUMMARY.match(line[1])] == [last]:
         raise InputError(f"line {last[0]} looks like a summary of the rows above it: delete it")
     labels = _classes(list(parser.classes))[np.frombuffer(codes).astype(int)] if codes else None
     notes = heading.notes + (("read commas as decimal marks",) if parser.mark == "," else ()) + columns.notes
@@ -67,7 +68,7 @@ def _batches(file: IO[str]) -> Iterator[list[Line]]:
                 room -= len(text)
                 continue
             number, text, pieces, room = number + 1 - len(pieces), " ".join(pieces), [], MAX_LINE
-        if text.strip('\n\t;, "'):
+        if CONTENT.search(text):
             batch.append((number, text))
             size += len(text)
             if size > CHUNK and len(batch) > 8:
@@ -95,7 +96,8 @@ class _Parser:
     def parse(self, lines: list[Line]) -> Array:
         block = self._at_once(lines)
         if not self.mark and (block is None or any("." in text for _, text in lines)):
-            self.mark = self._find_mark(lines)
+            is_plain = block is not None and self.heading.separator in ", "
+            self.mark = "." if is_plain else self._find_mark(lines)
             block = self._at_once(lines) if self.mark == "," else block
         if block is None:
             block = np.array([self._cell_by_cell(line) for line in lines])
