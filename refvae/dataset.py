@@ -1,11 +1,12 @@
 """A data set kept in the type that its file had, and turned into floats a few rows at a time."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from refvae.layout import Array
+from refvae.layout import Array, spans
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,3 +25,20 @@ class Dataset:
     def rows(self, index: Any = slice(None), dtype: Any = np.float64) -> Array:
         """A new float array of the rows that `index` selects."""
         return np.divide(self.stored[index], self.divisor, dtype=dtype, order="C")
+
+    def spans(self) -> Iterator[slice]:
+        """Slices that cover the rows, each small enough to hold as floats."""
+        return spans(len(self), 2**17 // self.stored.shape[1])
+
+    def subset(self, index: Array) -> "Dataset":
+        """A copy of the given rows: a byte an entry where that loses nothing, as for bits and 8-bit images."""
+        for divisor in (1, 255):
+            subset = Dataset(np.empty((len(index), self.stored.shape[1]), np.uint8), divisor, self.image_shape)
+            for span in subset.spans():
+                exact = self.rows(index[span])
+                subset.stored[span] = np.rint(exact.clip(0, 255 / divisor) * divisor)
+                if not np.array_equal(subset.rows(span), exact):
+                    break
+            else:
+                return subset
+        return Dataset(self.stored[index], self.divisor, self.image_shape)

@@ -1,13 +1,13 @@
 """One flat vector with named views: how parameters and their gradients are held."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from refvae.errors import InputError
+from refvae.errors import InputError, NumericalError
 
 Array: TypeAlias = NDArray[Any]
 Arrays: TypeAlias = dict[str, Array]
@@ -20,6 +20,10 @@ class Block(NamedTuple):
     shape: tuple[int, ...]
     sd: float = 0.0
     mean: float = 0.0
+
+
+class Matrix(Block):
+    """A block W that is used only as `a @ W.T` and `d @ W`, and whose gradient is an `Outer`."""
 
 
 class Outer(NamedTuple):
@@ -38,11 +42,20 @@ def rows(array: Array) -> Array:
     return array.reshape(-1, array.shape[-1])
 
 
-def sum_rows(gradient: Array | Outer, out: Array) -> Array:
-    """Write the sum of a gradient over its rows into `out`, which has the parameter's shape."""
+def spans(length: int, step: int) -> Iterator[slice]:
+    """Consecutive slices of at most `step` (and at least one) that cover range(length)."""
+    step = max(step, 1)
+    return (slice(start, min(start + step, length)) for start in range(0, length, step))
+
+
+def sum_rows(gradient: Array | Outer | None, out: Array) -> None:
+    """Write the sum of a gradient over its rows into `out`, which has the parameter's shape. None is zero."""
     if isinstance(gradient, Outer):
-        return np.dot(rows(gradient.delta).T, rows(gradient.a), out=out)
-    return np.add.reduce(gradient.reshape(-1, *out.shape), axis=0, out=out)
+        np.dot(rows(gradient.delta).T, rows(gradient.a), out=out)
+    elif gradient is None or gradient.shape == out.shape:
+        out[...] = 0 if gradient is None else gradient
+    else:
+        np.add.reduce(gradient.reshape(-1, *out.shape), axis=0, out=out)
 
 
 class Layout:
@@ -75,13 +88,10 @@ class Layout:
         return flat
 
     def total(self, gradients: Gradients, dtype: Any = np.float64) -> Array:
-        """The flat gradient (size,), summed over rows. A block that received none is zero."""
+        """The flat gradient (size,), summed over rows."""
         flat = np.empty(self.size, dtype)
         for name, view in self.unpack(flat).items():
-            if name in gradients:
-                sum_rows(gradients[name], view)
-            else:
-                view[...] = 0
+            sum_rows(gradients.get(name), view)
         return flat
 
     def locate(self, index: int) -> str:
@@ -89,3 +99,7 @@ class Layout:
         name = next(name for name, span in self.slices.items() if index < span.stop)
         place = np.unravel_index(index - self.slices[name].start, self.blocks[name].shape)
         return f"{name}{[int(i) for i in place]}"
+
+    def require_finite(self, flat: Array, quantity: str) -> None:
+        if not (finite := np.isfinite(flat)).all():
+            raise NumericalError(quantity, f"is not finite at {self.locate(int(finite.argmin()))}")

@@ -1,0 +1,1 @@
+"""Running the procedure and its minibatch form, and keeping the results."""

@@ -1,0 +1,71 @@
+"""Parameters, data and draws, checked against the model that they are for."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from refvae.dataset import Dataset
+from refvae.errors import InputError, NumericalError
+from refvae.inputs import numbers, require_entries, require_support
+from refvae.layout import Array
+from refvae.model import Model
+
+Data: TypeAlias = ArrayLike | Dataset
+
+
+def checked_eta(model: Model, eta: ArrayLike, argument: str = "eta", dtype: Any = np.float64) -> Array:
+    eta = numbers(argument, eta, dtype)
+    if eta.shape != (model.layout.size,):
+        raise InputError(f"{argument} has shape {eta.shape}; the model has ({model.layout.size},) parameters")
+    try:
+        model.require_in_domain(eta, argument)
+    except NumericalError as error:
+        raise InputError(str(error)) from None
+    return eta
+
+
+def checked_x(model: Model, x: ArrayLike, dtype: Any = np.float64) -> Array:
+    """One row (D,) or a batch (B, D)."""
+    x = numbers("x", x, dtype)
+    if x.ndim not in (1, 2) or x.shape[-1] != model.data_dim or not x.size:
+        raise InputError(f"x has shape {x.shape}; it has to be ({model.data_dim},) or (B, {model.data_dim})")
+    require_support("x", x, model.likelihood.support)
+    return x
+
+
+def checked_eps(model: Model, eps: ArrayLike, *shapes: tuple[int | str, ...], dtype: Any = np.float64) -> Array:
+    """Draws with one of the given leading shapes, in which a letter stands for any size."""
+    eps, wanted = numbers("eps", eps, dtype), [(*shape, model.latent_dim) for shape in shapes]
+    if not eps.size or not any(
+        len(shape) == eps.ndim and all(isinstance(n, str) or n == m for n, m in zip(shape, eps.shape, strict=True))
+        for shape in wanted
+    ):
+        options = " or ".join(map(str, wanted)).replace("'", "")
+        raise InputError(f"eps has shape {eps.shape}; it has to be {options}")
+    require_entries("eps", eps, model.posterior.base.contains, "finite, and a value that the base law can give")
+    return eps
+
+
+def checked_data(model: Model, data: Data, argument: str = "data") -> Dataset:
+    """A nonempty data set (N, D) inside the likelihood's support. It is not copied."""
+    data = data if isinstance(data, Dataset) else Dataset(numbers(argument, data))
+    shape = data.stored.shape
+    if not data.stored.size:
+        raise InputError(f"{argument} is empty: it has shape {shape}")
+    if len(shape) != 2 or shape[1] != model.data_dim:
+        raise InputError(f"{argument} has shape {shape}; it has to be (N, {model.data_dim}), a row an example")
+    for span in data.spans():
+        require_support(argument, data.rows(span), model.likelihood.support, span.start)
+    return data
+
+
+def checked_draws(model: Model, draws: Any, rows: int, steps: int, batch: tuple[int, ...] = ()) -> tuple[Array, Array]:
+    """Copies of indices (T, *batch) into `rows` rows, and of ε (T, *batch, K) or (T, S, *batch, K)."""
+    if not isinstance(draws, tuple | list) or len(draws) != 2:
+        raise InputError("draws has to be a pair (indices, eps)")
+    indices, shape = numbers("indices", draws[0]), (steps, *batch)
+    if indices.shape != shape or indices.dtype.kind not in "iu":
+        raise InputError(f"indices is {indices.dtype} of shape {indices.shape}; it has to be integers {shape}")
+    require_entries("indices", indices, lambda i: (i >= 0) & (i < rows), f"a row of the data, 0 to {rows - 1}")
+    return indices.astype(np.int64), checked_eps(model, draws[1], shape, (steps, "S", *batch)).copy()

@@ -1,0 +1,41 @@
+"""The Bernoulli likelihood, from logits."""
+
+import numpy as np
+
+from refvae.distributions.base import Density, HeadShapes, LogDensity
+from refvae.layout import Array, Arrays
+from refvae.special import sigmoid
+
+
+class Bernoulli(Density):
+    """Independent bits with probabilities sigmoid(logits). A grey x is accepted, but is not normalised."""
+
+    support = (0.0, 1.0)
+    discrete = True
+
+    def heads(self, dim: int) -> HeadShapes:
+        return {"logits": dim}
+
+    def log_density(self, x: Array, heads: Arrays) -> LogDensity:
+        """Σ x l − log(1 + e^l), with d/dl = x − sigmoid(l).
+
+        Both are measured from the likelier bit b = [l ≥ 0], so that nothing cancels when x is that bit:
+        with e = e^−|l|, the value is Σ (x − b) l − log(1 + e) and the slope x − b ± e / (1 + e).
+        """
+        logits = heads["logits"]
+        miss = x - ~np.signbit(logits)
+        e = np.exp(-np.abs(logits))
+
+        def pullback(w: Array) -> Arrays:
+            return {"logits": w * (miss + np.copysign(e / (1 + e), logits))}
+
+        return np.vecdot(miss, logits) - np.log1p(e).sum(-1), pullback
+
+    def sample(self, rng: np.random.Generator, shape: tuple[int, ...], heads: Arrays) -> Array:
+        return (rng.random(shape) < self.mean(heads)).astype(float)
+
+    def mean(self, heads: Arrays) -> Array:
+        return sigmoid(heads["logits"])
+
+
+LIKELIHOOD = {"bernoulli": Bernoulli()}

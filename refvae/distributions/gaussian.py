@@ -1,0 +1,117 @@
+"""The diagonal Gaussian as base law, prior, likelihood and posterior."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from refvae.distributions.base import BaseLaw, Density, Draw, Family, HeadShapes, LogDensity
+from refvae.layout import Array, Arrays, Block
+
+LOG_2PI = math.log(2 * math.pi)
+
+
+def standard_log_density(u: Array) -> Array:
+    """log N(u; 0, I) = −(|u|² + K log 2π) / 2, for u (..., K)."""
+    value: Array = -0.5 * (np.vecdot(u, u) + u.shape[-1] * LOG_2PI)
+    return value
+
+
+class Normal(BaseLaw):
+    """ε ~ N(0, I). Its null set is empty."""
+
+    def from_normal(self, t: Array) -> Array:
+        return t
+
+
+class StandardGaussian(Density):
+    """N(0, I), with d/dx = −x."""
+
+    gaussian = True
+
+    def heads(self, dim: int) -> HeadShapes:
+        return {}
+
+    def log_density(self, x: Array, heads: Arrays) -> LogDensity:
+        return standard_log_density(x), lambda w: {"x": -w * x}
+
+    def sample(self, rng: np.random.Generator, shape: tuple[int, ...], heads: Arrays) -> Array:
+        return rng.standard_normal(shape)
+
+
+@dataclass(frozen=True)
+class Gaussian(Density):
+    """N(mean, e^log_var). The variance is a "head", one "shared" parameter, or a fixed number."""
+
+    variance: str | float = "head"
+
+    def heads(self, dim: int) -> HeadShapes:
+        learned: dict[str | float, int | Block] = {"head": dim, "shared": Block((1,))}
+        return {"mean": dim} | ({"log_var": learned[self.variance]} if self.variance in learned else {})
+
+    def log_var(self, heads: Arrays) -> Array:
+        if isinstance(self.variance, str):
+            return heads["log_var"]
+        return np.full(1, math.log(self.variance), heads["mean"].dtype)
+
+    def log_density(self, x: Array, heads: Arrays) -> LogDensity:
+        """With u = (x − mean) / σ: log N(u; 0, I) − Σ log σ, d/dmean = u / σ, d/dlog_var = (u² − 1) / 2."""
+        log_var = self.log_var(heads)
+        inverse_sigma = np.exp(-0.5 * log_var)
+        u = (x - heads["mean"]) * inverse_sigma
+        copies = x.shape[-1] // log_var.shape[-1]  # how many entries of x share one variance
+
+        def pullback(w: Array) -> Arrays:
+            d_mean, d_log_var = w * u * inverse_sigma, 0.5 * w * (u * u - 1)
+            if copies > 1:
+                d_log_var = d_log_var.sum(-1, keepdims=True)
+            return {"x": -d_mean, "mean": d_mean, "log_var": d_log_var}
+
+        return standard_log_density(u) - 0.5 * copies * log_var.sum(-1), pullback
+
+    def sample(self, rng: np.random.Generator, shape: tuple[int, ...], heads: Arrays) -> Array:
+        x: Array = heads["mean"] + np.exp(0.5 * self.log_var(heads)) * rng.standard_normal(shape)
+        return x
+
+
+def shift_and_scale(t: Array, log_p: Array, score: Callable[[], Array], heads: Arrays) -> Draw:
+    """z = mean + σ t with σ = e^(log_var / 2), so log q(z) = log p(t) − Σ log σ. `score` is ∇ log p(t)."""
+    sigma = np.exp(0.5 * heads["log_var"])
+    offset = sigma * t
+
+    def pullback(d_z: Array, w: Array) -> Arrays:
+        return {"mean": d_z, "log_var": 0.5 * (d_z * offset - w)}
+
+    log_q = log_p - 0.5 * heads["log_var"].sum(-1)
+    return Draw(heads["mean"] + offset, log_q, pullback, lambda: score() / sigma)
+
+
+class GaussianFamily(Family):
+    """z = mean + σ ε."""
+
+    base = Normal()
+
+    def heads(self, dim: int) -> HeadShapes:
+        return {"mean": dim, "log_var": dim}
+
+    def draw(self, eps: Array, heads: Arrays) -> Draw:
+        return shift_and_scale(eps, standard_log_density(eps), lambda: -eps, heads)
+
+    def kl(self, heads: Arrays, prior: Arrays) -> tuple[Array, Callable[[Array], tuple[Arrays, Arrays]]]:
+        """Σ (u² + e^r − 1 − r) / 2, with u = (mean − prior mean) / prior σ and r the log ratio of variances."""
+        inverse_sigma = np.exp(-0.5 * prior["log_var"]) if prior else 1.0
+        u = (heads["mean"] - prior.get("mean", 0.0)) * inverse_sigma
+        r = heads["log_var"] - prior.get("log_var", 0.0)
+        excess = np.expm1(r)
+
+        def pullback(w: Array) -> tuple[Arrays, Arrays]:
+            d = {"mean": w * u * inverse_sigma, "log_var": 0.5 * w * excess}
+            return d, {"mean": -d["mean"], "log_var": -d["log_var"] - 0.5 * w * u * u} if prior else {}
+
+        return 0.5 * (u * u + (excess - r)).sum(-1), pullback
+
+
+PRIOR = {"standard": StandardGaussian()}
+LIKELIHOOD = {"gaussian": Gaussian()}
+POSTERIOR = {"gaussian": GaussianFamily()}

@@ -1,0 +1,44 @@
+"""A learned mixture of diagonal Gaussians as the prior."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from refvae.distributions.base import Density, HeadShapes, LogDensity
+from refvae.distributions.gaussian import Gaussian
+from refvae.layout import Array, Arrays, Block
+from refvae.special import log_sum_exp
+
+
+@dataclass(frozen=True)
+class Mixture(Density):
+    """Σ_c π_c N(mean_c, e^log_var_c), with π = softmax(logits) (C,) and the other two (C, K)."""
+
+    components: int = 5
+
+    def heads(self, dim: int) -> HeadShapes:
+        shape = (self.components, dim)
+        return {"logits": Block((self.components,)), "mean": Block(shape, sd=0.5), "log_var": Block(shape)}
+
+    def log_density(self, x: Array, heads: Arrays) -> LogDensity:
+        """Each component's gradient is weighted by its responsibility r_c = π_c N_c(x) / p(x).
+
+        d/dlogits_c = r_c − π_c, taken as Σ_j (r_c π_j − π_c r_j), which keeps its digits when both are near 1.
+        """
+        log_total, pi = log_sum_exp(heads["logits"], -1)
+        log_components, pull_components = Gaussian().log_density(x[..., None, :], heads)
+        value, r = log_sum_exp(heads["logits"] - log_total + log_components, -1)
+
+        def pullback(w: Array) -> Arrays:
+            d = pull_components((w * r)[..., None])
+            pairs = r[..., None] * pi
+            return d | {"x": d["x"].sum(-2), "logits": w * (pairs - pairs.mT).sum(-1)}
+
+        return value, pullback
+
+    def sample(self, rng: np.random.Generator, shape: tuple[int, ...], heads: Arrays) -> Array:
+        chosen = (heads["logits"] + rng.gumbel(size=(*shape[:-1], self.components))).argmax(-1)
+        return Gaussian().sample(rng, shape, {name: heads[name][chosen] for name in ("mean", "log_var")})
+
+
+PRIOR = {"mixture": Mixture()}

@@ -1,0 +1,69 @@
+"""Writing a file whole or not at all, and the versioned archive that traces and runs are kept in."""
+
+import json
+import os
+import uuid
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+
+import numpy as np
+
+from refvae.errors import InputError, RefvaeError
+from refvae.layout import Arrays
+
+Location: TypeAlias = str | os.PathLike[str]
+
+
+@contextmanager
+def atomic_write(path: Location, overwrite: bool = False) -> Iterator[IO[bytes]]:
+    """A file that takes the name `path` only once all of it is on disk."""
+    path = Path(path)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with open(partial, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if not overwrite:
+            path.touch(exist_ok=False)  # claims the name, or fails if it is taken
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def require_format(header: Any, kind: str, version: int, path: Location) -> None:
+    if not isinstance(header, dict) or header.get("format") != f"refvae-{kind}":
+        raise InputError(f'{path} is not a refvae {kind} file: its "format" has to be "refvae-{kind}"')
+    if header.get("version") != version:
+        raise InputError(f"{path} has version {header.get('version')!r}; this refvae reads version {version}")
+
+
+def write_archive(
+    path: Location, kind: str, version: int, header: dict[str, Any], arrays: Arrays, overwrite: bool
+) -> None:
+    """An .npz of the arrays and of "header", a JSON text that starts with the format and its version."""
+    text = json.dumps({"format": f"refvae-{kind}", "version": version} | header)
+    with atomic_write(path, overwrite) as file:
+        np.savez(file, allow_pickle=False, header=text, **arrays)
+
+
+@contextmanager
+def read_archive(path: Location, kind: str, version: int) -> Iterator[tuple[dict[str, Any], Arrays]]:
+    """The header and the arrays. Whatever the `with` block finds missing or misshapen is blamed on the file."""
+    try:
+        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            header = json.loads(str(archive["header"]))
+            require_format(header, kind, version, path)
+            yield header, {name: archive[name] for name in archive.files if name != "header"}
+    except RefvaeError:
+        raise
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except (zipfile.BadZipFile, zlib.error, EOFError, LookupError, TypeError, ValueError, MemoryError) as error:
+        raise InputError(f"{path} is damaged, or is not a refvae {kind} file: {error}") from None

@@ -1,0 +1,76 @@
+"""A prior, a decoder and an encoder over one flat parameter vector η = (θ, φ)."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from refvae.distributions import Density, Family
+from refvae.errors import NumericalError
+from refvae.inputs import generator
+from refvae.layout import Array, Arrays, Block, Gradients, Layout, Seed
+from refvae.networks import Heads, Layer, Parameter, Pullback, blocks_of
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Model:
+    """r(z) = `prior`, d(x|z) = `likelihood` at `decoder`(z), and q(z|x) = `posterior` at `encoder`(x)."""
+
+    data_dim: int
+    latent_dim: int
+    prior: Density
+    likelihood: Density
+    posterior: Family
+    decoder: Layer
+    encoder: Layer
+    domain: Callable[[Arrays], Any] | None = None  # do these parameters lie in the open domain? None: all do
+    # The arguments of `mlp_vae`, if it made this model. They are not carried over by `dataclasses.replace`.
+    settings: dict[str, Any] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def prior_heads(self) -> Layer:
+        """The prior's parameters, named prior.*, as a network without an input."""
+        heads = self.prior.heads(self.latent_dim)
+        blocks = {name: head if isinstance(head, Block) else Block((head,)) for name, head in heads.items()}
+        return Heads({name: Parameter(f"prior.{name}", block) for name, block in blocks.items()})
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(blocks_of([self.prior_heads, self.decoder, self.encoder]))
+
+    def init(self, rng: Seed = 0) -> Array:
+        """A starting point η (size,): Glorot-normal weights and zero biases."""
+        rng = generator(rng)
+        return self.pack({name: rng.normal(b.mean, b.sd, b.shape) for name, b in self.layout.blocks.items()})
+
+    def unpack(self, eta: ArrayLike) -> Arrays:
+        """Named views of η, or of a gradient."""
+        return self.layout.unpack(eta)
+
+    def pack(self, params: Mapping[str, ArrayLike]) -> Array:
+        return self.layout.pack(params)
+
+    def require_in_domain(self, eta: Array, quantity: str = "eta") -> None:
+        self.layout.require_finite(eta, quantity)
+        if self.domain is not None and not self.domain(self.unpack(eta)):
+            raise NumericalError(quantity, "is outside the model's parameter domain")
+
+    def log_prior(self, params: Arrays, z: Array) -> tuple[Array, Pullback]:
+        """log r(z) (...,) for z (..., K). The pullback takes w (..., 1) and returns the derivative in z."""
+        heads, pull_heads = self.prior_heads(params, None)
+        value, pull_density = self.prior.log_density(z, heads)
+
+        def pullback(w: Array, grads: Gradients) -> Array:
+            d = pull_density(w)
+            pull_heads(d, grads)
+            return d["x"]
+
+        return value, pullback
+
+    def log_likelihood(self, params: Arrays, x: Array, z: Array) -> tuple[Array, Pullback]:
+        """log d(x|z) (...,) for x (..., D). The pullback takes w (..., 1) and returns the derivative in z."""
+        heads, pull_decoder = self.decoder(params, z)
+        value, pull_density = self.likelihood.log_density(x, heads)
+        return value, lambda w, grads: pull_decoder(pull_density(w), grads)

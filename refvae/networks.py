@@ -1,0 +1,139 @@
+"""Layers, and networks of them. Each returns its value and its pullback.
+
+A layer maps a (..., in) to (..., out). Its pullback takes the derivative `d` in the output, stores its own
+parameters' gradients in `grads`, and returns the derivative in the input.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce
+from operator import add
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from refvae.errors import InputError
+from refvae.layout import Array, Arrays, Block, Gradients, Matrix, Outer, rows
+from refvae.special import sigmoid, softplus
+
+Pullback: TypeAlias = Callable[[Any, Gradients], Any]
+
+
+class Layer(Protocol):
+    blocks: dict[str, Block]
+
+    def __call__(self, params: Arrays, a: Any) -> tuple[Any, Pullback]: ...
+
+
+def blocks_of(layers: Iterable[Layer]) -> dict[str, Block]:
+    """All the layers' parameters, in order."""
+    blocks: dict[str, Block] = {}
+    for layer in layers:
+        if shared := blocks.keys() & layer.blocks.keys():
+            raise InputError(f"two layers both own the parameter {min(shared)!r}")
+        blocks |= layer.blocks
+    return blocks
+
+
+def _times(a: Array, matrix: Array) -> Array:
+    """a @ matrix as one product, however many leading axes `a` has."""
+    product: Array = a @ matrix if a.ndim < 3 else (rows(a) @ matrix).reshape(*a.shape[:-1], -1)
+    return product
+
+
+class Linear:
+    """y = W a + b, so dW = d aᵀ, db = d and da = Wᵀ d. A layer that `reads_data` needs no da."""
+
+    def __init__(self, name: str, inputs: int, outputs: int, reads_data: bool = False) -> None:
+        self.weight, self.bias, self.reads_data = f"{name}.weight", f"{name}.bias", reads_data
+        glorot = (2 / (inputs + outputs)) ** 0.5
+        self.blocks = {self.weight: Matrix((outputs, inputs), glorot), self.bias: Block((outputs,))}
+
+    def __call__(self, params: Arrays, a: Array) -> tuple[Array, Pullback]:
+        weight = params[self.weight]
+        y = _times(a, weight.T)
+        y += params[self.bias]
+
+        def pullback(d: Array, grads: Gradients) -> Array | float:
+            grads[self.weight], grads[self.bias] = Outer(d, a), d
+            return 0.0 if self.reads_data else _times(d, weight)
+
+        return y, pullback
+
+
+class Parameter:
+    """A learned array, the same for every input."""
+
+    def __init__(self, name: str, block: Block) -> None:
+        self.name, self.blocks = name, {name: block}
+
+    def __call__(self, params: Arrays, a: Any) -> tuple[Array, Pullback]:
+        def pullback(d: Array, grads: Gradients) -> float:
+            grads[self.name] = d
+            return 0.0
+
+        return params[self.name], pullback
+
+
+class Activation:
+    """y = f(a) entry by entry. `smooth` and `bounded` describe f, for the report on the hypotheses."""
+
+    def __init__(
+        self, f: Callable[[Array], Array], slope: Callable[[Array], Array], smooth: bool, bounded: bool
+    ) -> None:
+        self.f, self.slope, self.smooth, self.bounded = f, slope, smooth, bounded
+        self.blocks: dict[str, Block] = {}
+
+    def __call__(self, params: Arrays, a: Array) -> tuple[Array, Pullback]:
+        return self.f(a), lambda d, grads: d * self.slope(a)
+
+
+def _tanh_slope(a: Array) -> Array:
+    """4 / (e^a + e^−a)². The usual 1 − tanh² a is zero from a = 19 on, where the slope is 1e-16."""
+    e = np.exp(a)
+    slope: Array = 4 / np.square(e + 1 / e)
+    return slope
+
+
+ACTIVATIONS = {
+    "tanh": Activation(np.tanh, _tanh_slope, smooth=True, bounded=True),
+    "sigmoid": Activation(sigmoid, lambda a: _tanh_slope(a / 2) / 4, smooth=True, bounded=True),
+    "softplus": Activation(softplus, sigmoid, smooth=True, bounded=False),
+    "relu": Activation(lambda a: np.maximum(a, 0), lambda a: a > 0, smooth=False, bounded=False),
+}
+
+
+class Chain:
+    """Layers one after another. The pullback runs through them backwards."""
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        self.layers, self.blocks = layers, blocks_of(layers)
+
+    def __call__(self, params: Arrays, a: Any) -> tuple[Any, Pullback]:
+        pullbacks = []
+        for layer in self.layers:
+            a, layer_pullback = layer(params, a)
+            pullbacks.append(layer_pullback)
+
+        def pullback(d: Any, grads: Gradients) -> Any:
+            for layer_pullback in reversed(pullbacks):
+                d = layer_pullback(d, grads)
+            return d
+
+        return a, pullback
+
+
+class Heads:
+    """Layers side by side on one input, giving named outputs. Their derivatives in the input add up."""
+
+    def __init__(self, layers: Mapping[str, Layer]) -> None:
+        self.layers, self.blocks = layers, blocks_of(layers.values())
+
+    def __call__(self, params: Arrays, a: Any) -> tuple[Arrays, Pullback]:
+        values, pullbacks = {}, {}
+        for name, layer in self.layers.items():
+            values[name], pullbacks[name] = layer(params, a)
+
+        def pullback(d: Arrays, grads: Gradients) -> Any:
+            return reduce(add, [pull(d[name], grads) for name, pull in pullbacks.items()] or [0.0])
+
+        return values, pullback
