@@ -69,3 +69,8 @@ def checked_draws(model: Model, draws: Any, rows: int, steps: int, batch: tuple[
         raise InputError(f"indices is {indices.dtype} of shape {indices.shape}; it has to be integers {shape}")
     require_entries("indices", indices, lambda i: (i >= 0) & (i < rows), f"a row of the data, 0 to {rows - 1}")
     return indices.astype(np.int64), checked_eps(model, draws[1], shape, (steps, "S", *batch)).copy()
+
+
+def checked_rows(model: Model, data: Data) -> Array:
+    """A data set, or a single row (D,), as floats (N, D)."""
+    return checked_data(model, data if isinstance(data, Dataset) else np.atleast_2d(numbers("data", data))).rows()

@@ -52,8 +52,8 @@ def draw_axes(estimator: Estimator, k: int | None) -> tuple[int, ...]:
 
 def row_values(
     model: Model, params: Arrays, x: Array, eps: Array, estimator: Estimator
-) -> tuple[Array, Callable[[float], Gradients]]:
-    """h for each row of x (..., D), given ε (..., K) or (S, ..., K); and c ↦ the gradients of c Σ h."""
+) -> tuple[Array, Callable[[float | Array], Gradients]]:
+    """h for each row of x (..., D), given ε (..., K) or (S, ..., K); and c ↦ the gradients of Σ c h."""
     several = eps.ndim > x.ndim
     null = model.posterior.base.is_null(eps)
     if null.any():
@@ -83,7 +83,7 @@ def row_values(
     else:
         value = share * h
 
-    def gradients(scale: float) -> Gradients:
+    def gradients(scale: float | Array) -> Gradients:
         grads: Gradients = {}
         w = scale * share[..., None]
         d_z = pull_likelihood(w, grads)

@@ -6,7 +6,7 @@ import uuid
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
@@ -24,17 +24,19 @@ def atomic_write(path: Location, overwrite: bool = False) -> Iterator[IO[bytes]]
     path = Path(path)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with open(partial, "xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        if not overwrite:
-            path.touch(exist_ok=False)  # claims the name, or fails if it is taken
+        if not overwrite and path.exists():
+            raise InputError(f"{path} already exists; choose another name")
         partial.replace(path)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
 def require_format(header: Any, kind: str, version: int, path: Location) -> None:

@@ -74,6 +74,9 @@ def mlp_vae(
         density = Gaussian(decoder_variance)
     elif decoder_variance != "head" or after:
         raise InputError('decoder_variance and decoder_mean have a meaning only with likelihood="gaussian"')
+    heads = family.heads(latent_dim)
+    learned = {head: f"encoder.{head}" for head, shape in heads.items() if isinstance(shape, Block)}
+    inside = family.domain
     model = Model(
         data_dim=data_dim,
         latent_dim=latent_dim,
@@ -81,7 +84,8 @@ def mlp_vae(
         likelihood=density,
         posterior=family,
         decoder=mlp("decoder", [latent_dim, *hidden[::-1]], density.heads(data_dim), activation, after=after),
-        encoder=mlp("encoder", [data_dim, *hidden], family.heads(latent_dim), activation, reads_data=True),
+        encoder=mlp("encoder", [data_dim, *hidden], heads, activation, reads_data=True),
+        domain=inside and (lambda params: inside({head: params[name] for head, name in learned.items()})),
     )
     count("the number of parameters", model.layout.size, most=MAX_PARAMETERS)
     if all(isinstance(piece, str) for piece in (likelihood, posterior, prior)):

@@ -14,7 +14,7 @@ from refvae.layout import Array, Arrays, Block, Gradients, Layout, Seed
 from refvae.networks import Heads, Layer, Parameter, Pullback, blocks_of
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Model:
     """r(z) = `prior`, d(x|z) = `likelihood` at `decoder`(z), and q(z|x) = `posterior` at `encoder`(x)."""
 
@@ -25,9 +25,13 @@ class Model:
     posterior: Family
     decoder: Layer
     encoder: Layer
-    domain: Callable[[Arrays], Any] | None = None  # do these parameters lie in the open domain? None: all do
+    domain: Callable[[Mapping[str, Array]], Any] | None = None  # is this η in the open domain? None: all are
     # The arguments of `mlp_vae`, if it made this model. They are not carried over by `dataclasses.replace`.
     settings: dict[str, Any] = field(default_factory=dict, init=False)
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self.settings.items())
+        return f"mlp_vae({arguments})" if arguments else f"<Model with blocks {', '.join(self.layout.blocks)}>"
 
     @cached_property
     def prior_heads(self) -> Layer:

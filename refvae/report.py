@@ -1,5 +1,6 @@
 """What every check returns: a verdict and its explanation."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -27,3 +28,9 @@ class Report:
         __tracebackhide__ = True  # pytest shows the caller's line, not this one
         if not self:
             raise VerdictError(str(self))
+
+
+def worst(reports: Iterable[Report]) -> Verdict:
+    """The verdict on several checks together."""
+    verdicts = {report.verdict for report in reports}
+    return "fail" if "fail" in verdicts else "inconclusive" if "inconclusive" in verdicts else "pass"

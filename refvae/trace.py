@@ -49,6 +49,12 @@ class Trace:
         return replace(self, **steps, eta=self.eta[: t + 1])
 
 
+def draw(model: Model, rows: int, steps: int, several: tuple[int, ...], rng: Seed) -> tuple[Array, Array]:
+    """Step 1 of the procedure for all the steps: first every I_t, uniform with replacement, then every ε_t."""
+    rng = generator(rng)
+    return rng.integers(rows, size=steps), model.posterior.base.sample(rng, (steps, *several, model.latent_dim))
+
+
 def plan(
     model: Model,
     data: Data,
@@ -59,17 +65,14 @@ def plan(
     estimator: str,
     k: int | None,
 ) -> Trace:
-    """A trace that holds η_0 and step 1 of the procedure for all T steps: every I_t, then every ε_t."""
+    """A trace that holds η_0, the rates and the draws, and has its steps still to be run."""
     data, eta0 = checked_data(model, data), checked_eta(model, eta0, "eta0")
     rates = numbers("rates", rates, np.float64)
     if rates.ndim != 1 or not rates.size:
         raise InputError(f"rates has shape {rates.shape}; it has to be (T,), a rate for each of T ≥ 1 steps")
     require_entries("rates", rates, lambda rate: (rate > 0) & (rate < np.inf), "positive and finite")
     steps, several = len(rates), draw_axes(estimator_for(model, estimator), k)
-    if draws is None:
-        rng = generator(rng)
-        indices = rng.integers(len(data), size=steps)
-        draws = indices, model.posterior.base.sample(rng, (steps, *several, model.latent_dim))
+    draws = draw(model, len(data), steps, several, rng) if draws is None else draws
     indices, eps = checked_draws(model, draws, len(data), steps)
     used = np.unique(indices)
     h = np.empty(steps)

@@ -77,6 +77,8 @@ class Family(ABC):
     base: BaseLaw
     # kl(heads, prior_heads): KL(q ‖ Gaussian prior), and a pullback to (d_heads, d_prior_heads); or None
     kl: Callable[..., tuple[Array, Callable[[Array], tuple[Arrays, Arrays]]]] | None = None
+    # domain(heads): whether the learned heads lie in the family's open domain; None if all values do
+    domain: Callable[..., bool] | None = None
 
     @abstractmethod
     def heads(self, dim: int) -> HeadShapes:

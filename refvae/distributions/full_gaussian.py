@@ -12,7 +12,7 @@ from refvae.layout import Array, Arrays
 def below_diagonal(heads: Arrays) -> Array:
     """The part of L (..., K, K) below its diagonal, which the head "lower" fills row by row."""
     dim = heads["mean"].shape[-1]
-    lower = heads.get("lower", heads["mean"][..., :0])
+    lower = heads.get("lower", np.zeros(1, heads["mean"].dtype))
     matrix = np.zeros((*lower.shape[:-1], dim, dim), lower.dtype)
     matrix[..., np.tri(dim, k=-1, dtype=bool)] = lower
     return matrix

@@ -62,5 +62,8 @@ class PlanarFlow(Family):
             draw = planar(draw, heads, f"flow{i}")
         return draw
 
+    def domain(self, heads: Arrays) -> bool:
+        return all(heads[f"flow{i}.w"].any() for i in range(self.length))
+
 
 POSTERIOR = {"planar-flow": PlanarFlow()}

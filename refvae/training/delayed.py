@@ -5,7 +5,9 @@ W_t a = W a + Σ_s α_s δ_s (a_s · a). Keeping the factors, and adding them to
 product, spares each step a pass that rewrites all of W.
 """
 
+from collections import UserDict
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -72,3 +74,13 @@ class Transposed:
 
     def __rmatmul__(self, a: Array) -> Array:
         return self.weight.forward(a)
+
+
+class UpToDate(UserDict[str, Any]):
+    """Parameters as plain arrays, for a model's `domain`. Only a delayed one that is read has to be built."""
+
+    def __getitem__(self, name: str) -> Any:
+        if isinstance(weight := self.data[name], Delayed):
+            weight.write(weight.rank, built := np.empty_like(weight.start))
+            return built
+        return weight

@@ -10,7 +10,7 @@ from refvae.errors import NumericalError
 from refvae.estimators import ESTIMATORS, require_finite_step, row_values
 from refvae.layout import Array, Layout, Matrix, Outer, sum_rows
 from refvae.trace import Trace
-from refvae.training.delayed import Delayed, Upcoming
+from refvae.training.delayed import Delayed, Upcoming, UpToDate
 
 RANK = 48  # of the waiting updates: more of them cost each step more, fewer are added in more often
 SMALLEST_DELAYED = 4096  # entries; a smaller matrix is quicker to update at once
@@ -21,15 +21,9 @@ def _draws_per_step(trace: Trace) -> int:
 
 
 def _eager(trace: Trace) -> Layout:
-    """The blocks that are updated at every step. A domain has to see all the parameters at every step."""
-    blocks, may_wait = trace.model.layout.blocks, trace.model.domain is None
-    return Layout(
-        {
-            name: block
-            for name, block in blocks.items()
-            if not (may_wait and isinstance(block, Matrix) and math.prod(block.shape) >= SMALLEST_DELAYED)
-        }
-    )
+    """The blocks that are updated at every step."""
+    blocks = trace.model.layout.blocks.items()
+    return Layout({n: b for n, b in blocks if not isinstance(b, Matrix) or math.prod(b.shape) < SMALLEST_DELAYED})
 
 
 def stretch_length(trace: Trace) -> int:
@@ -71,7 +65,7 @@ class Stretch:
                     weight.add(rate, cast(Outer, grads[name]))
             self.h.append(float(h))
             self.states.append((current.copy(), [weight.rank for weight in self.delayed.values()]))
-            if not math.isfinite(h) or (model.domain and not model.domain(params)):
+            if not math.isfinite(h) or (model.domain and not model.domain(UpToDate(params))):
                 break
         self.steps = range(self.first, self.first + len(self.h))
         self.end = self.eta(self.steps.stop)

@@ -1,0 +1,51 @@
+"""Using a trained model: from data to latents, and back."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from refvae.arguments import Data, checked_data, checked_eta
+from refvae.dataset import Dataset
+from refvae.errors import InputError
+from refvae.inputs import count, generator, numbers, require_entries
+from refvae.layout import Array, Seed
+from refvae.model import Model
+
+ACTIVE_VARIANCE = 0.01  # the threshold of Burda, Grosse and Salakhutdinov (2016)
+
+
+@np.errstate(all="ignore")
+def encode(model: Model, eta: ArrayLike, x: Data) -> Array:
+    """The latent at the median noise, (N, K) for x (N, D) or (K,) for (D,). But for a flow it is q's mean."""
+    if not isinstance(x, Dataset) and numbers("x", x).ndim == 1:
+        return encode(model, eta, np.asarray(x)[None]).ravel()
+    params, data = model.unpack(checked_eta(model, eta)), checked_data(model, x, "x")
+    z = model.posterior.base.from_normal(np.zeros((len(data), model.latent_dim)))
+    for span in data.spans():
+        z[span] = model.posterior.draw(z[span], model.encoder(params, data.rows(span))[0]).z
+    require_entries("the latent z", z, np.isfinite, "finite, but the encoder overflows")
+    return z
+
+
+@np.errstate(all="ignore")
+def decode(model: Model, eta: ArrayLike, z: ArrayLike) -> Array:
+    """E[x | z] (..., D) for z (..., K)."""
+    z = numbers("z", z, np.float64)
+    if z.shape[-1:] != (model.latent_dim,):
+        raise InputError(f"z has shape {z.shape}; its last axis has to be {model.latent_dim} long")
+    require_entries("z", z, np.isfinite, "finite")
+    return model.likelihood.mean(model.decoder(model.unpack(checked_eta(model, eta)), z)[0])
+
+
+@np.errstate(all="ignore")
+def sample(model: Model, eta: ArrayLike, n: int, rng: Seed = 0, *, means: bool = False) -> Array:
+    """n new rows (n, D): z from the prior, then x from the decoder or, with `means`, E[x | z]."""
+    params, rng, n = model.unpack(checked_eta(model, eta)), generator(rng), count("n", n, most=10**8)
+    z = model.prior.sample(rng, (n, model.latent_dim), model.prior_heads(params, None)[0])
+    if means:
+        return decode(model, eta, z)
+    return model.likelihood.sample(rng, (n, model.data_dim), model.decoder(params, z)[0])
+
+
+def active_latents(model: Model, eta: ArrayLike, data: Data) -> int:
+    """How many latents have a code whose variance over the data is above ACTIVE_VARIANCE."""
+    return int((encode(model, eta, checked_data(model, data)).var(0) > ACTIVE_VARIANCE).sum())

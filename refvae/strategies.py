@@ -1,0 +1,123 @@
+"""Hypothesis strategies. They shrink towards the linear model of one pixel and one latent, and towards zeros.
+
+This module needs Hypothesis, so `import refvae` leaves it out: use `from refvae import strategies`.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from refvae.distributions import catalogue
+from refvae.distributions.gaussian import Gaussian
+from refvae.errors import InputError
+from refvae.estimators import ESTIMATORS, estimator_for
+from refvae.layout import Array, Arrays
+from refvae.mlp import mlp_vae
+from refvae.model import Model
+from refvae.networks import ACTIVATIONS
+
+EDGES = {
+    "logits": [0, 17, -17, 37, -37, 100, -100, 800, -800, 1000, -1000],
+    "log_var": [0, -12, -31, -60, -80, 21, 40],
+    "hidden": [0, 20, -20, 40, -40],
+}
+
+
+def _numbers(low: float, high: float) -> st.SearchStrategy[float]:
+    """Three decimals at most, so that an example can be typed in."""
+    return st.floats(low, high).map(lambda number: round(number, 3) + 0.0)
+
+
+def _arrays(shape: tuple[int, ...], elements: st.SearchStrategy[float]) -> st.SearchStrategy[Array]:
+    """Every entry of a small array is drawn; most of a large one's are one value."""
+    return arrays(np.float64, shape, elements=elements, fill=st.nothing() if np.prod(shape) < 64 else None)
+
+
+def _names(role: str, plainest: str) -> st.SearchStrategy[str]:
+    return st.sampled_from(sorted(catalogue(role), key=lambda name: name != plainest))
+
+
+@st.composite
+def models(draw: st.DrawFn, max_dim: int = 4, max_depth: int = 2, **fixed: Any) -> Model:
+    """Models from `mlp_vae`. Any of its arguments can be fixed, to a value or to a strategy."""
+    size = st.integers(1, max_dim)
+    free = {
+        "data_dim": size,
+        "latent_dim": size,
+        "hidden": st.lists(size, max_size=max_depth).map(tuple),
+        "activation": st.sampled_from(list(ACTIVATIONS)),
+        "likelihood": _names("likelihood", "bernoulli"),
+        "posterior": _names("posterior", "gaussian"),
+        "prior": _names("prior", "standard"),
+    }
+    chosen = {name: draw(v) if isinstance(v, st.SearchStrategy) else v for name, v in (free | fixed).items()}
+    if chosen["likelihood"] == "gaussian" and "decoder_variance" not in chosen:
+        chosen["decoder_variance"] = draw(st.sampled_from([1.0, 0.5, "shared", "head"]))
+    return mlp_vae(**chosen)
+
+
+@st.composite
+def parameters(draw: st.DrawFn, model: Model, extreme: bool = False) -> Array:
+    """η in the model's domain, within [−1, 1]. If `extreme`, biases put logits, variances and units at edges."""
+    params: Arrays = {}
+    for name, block in model.layout.blocks.items():
+        edges = [edge for key, edge in EDGES.items() if extreme and key in name and not name.endswith("weight")]
+        elements = st.sampled_from(edges[0]).map(float) if edges else _numbers(-1, 1)
+        params[name] = draw(_arrays(block.shape, elements)) + block.mean
+    if extreme and isinstance(model.likelihood, Gaussian) and "decoder.log_var.weight" in params:
+        params["decoder.log_var.weight"] *= 0  # z can be 1e9, and e^(weight × z) would overflow
+    return draw(st.just(model.pack(params)).filter(lambda _: not model.domain or model.domain(params)))
+
+
+@st.composite
+def data(draw: st.DrawFn, model: Model, max_rows: int = 3) -> Array:
+    """Rows (N, D) on which the likelihood is normalised."""
+    low, high = np.clip(model.likelihood.support, -3, 3).tolist()
+    elements = _numbers(low, high).map(lambda x: float(round(x)) if model.likelihood.discrete else x)
+    return draw(_arrays((draw(st.integers(1, max_rows)), model.data_dim), elements))
+
+
+def noise(model: Model, shape: tuple[int, ...] = ()) -> st.SearchStrategy[Array]:
+    """ε (*shape, K) from the bulk of the base law."""
+    return _arrays((*shape, model.latent_dim), _numbers(-3, 3)).map(model.posterior.base.from_normal)
+
+
+def draws(model: Model, rows: int, steps: int) -> st.SearchStrategy[tuple[Array, Array]]:
+    """(indices (T,), eps (T, K)), as `oracle` and `ascend` take them."""
+    return st.tuples(arrays(np.int64, steps, elements=st.integers(0, rows - 1)), noise(model, (steps,)))
+
+
+def rates(max_steps: int = 10, most: float = 0.01) -> st.SearchStrategy[Array]:
+    """Positive rates (T,)."""
+    return st.lists(st.integers(1, 100).map(lambda n: most / n), min_size=1, max_size=max_steps).map(np.array)
+
+
+def estimators(model: Model) -> st.SearchStrategy[str]:
+    """The estimators that have a meaning for the model."""
+
+    def applies(name: str) -> bool:
+        try:
+            return bool(estimator_for(model, name))
+        except InputError:
+            return False
+
+    return st.sampled_from(list(filter(applies, ESTIMATORS)))
+
+
+class Problem(NamedTuple):
+    """The arguments of `estimate`: x is (B, D) and eps (B, K)."""
+
+    model: Model
+    eta: Array
+    x: Array
+    eps: Array
+
+
+@st.composite
+def problems(draw: st.DrawFn, extreme: bool = False, max_rows: int = 3, **options: Any) -> Problem:
+    """A model with parameters, data and noise to match. `options` go to `models`."""
+    model = draw(models(**options))
+    x = draw(data(model, max_rows))
+    return Problem(model, draw(parameters(model, extreme)), x, draw(noise(model, (len(x),))))

@@ -1,0 +1,112 @@
+"""`fit` and `resume`: minibatch training that keeps its best parameters and survives being killed."""
+
+import math
+import time
+import zlib
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from refvae.arguments import Data, checked_data, checked_draws, checked_eta
+from refvae.dataset import Dataset
+from refvae.errors import InputError
+from refvae.estimators import draw_axes, estimator_for
+from refvae.evaluation import needs_bits
+from refvae.files import Location
+from refvae.inputs import choose, count, generator, positive, precision
+from refvae.layout import Array, Seed
+from refvae.model import Model
+from refvae.optimizers import OPTIMIZERS, SCHEDULES
+from refvae.trace import Draws
+from refvae.training.run import RUN_FILE, Run, Settings, load_run, save_run
+from refvae.training.session import Progress, Session
+from refvae.training.standardize import can_standardize
+
+RATES = {"adam": 2e-3, "adagrad": 0.02, "ascent": 1e-3}
+MOST_HELD_OUT = 1000
+
+
+def fit(
+    model: Model,
+    data: Data,
+    samples: int = 1_000_000,
+    batch_size: int = 100,
+    dtype: Any = "float32",
+    rng: Seed = 0,
+    *,
+    estimator: str | None = None,
+    k: int | None = None,
+    optimizer: str = "adam",
+    rate: float | None = None,
+    schedule: str = "cosine",
+    warmup: int | None = None,
+    weight_decay: float = 0.0,
+    held_out: int | None = None,
+    keep_best: bool = True,
+    binarize: bool = True,
+    eta0: ArrayLike | None = None,
+    draws: Draws | None = None,
+    folder: Location | None = None,
+    about: dict[str, Any] | None = None,
+    progress: Progress | None = None,
+) -> Run:
+    """Train on `samples` rows in all, `batch_size` at a time. notes/training.md describes the options.
+
+    With `folder` the run is saved as it goes, and `resume` continues it. With `draws` = (indices (T, B),
+    eps (T, B, K)) nothing else is random: no rows are held out and no bits are resampled.
+    """
+    data, batch_size = checked_data(model, data), count("batch_size", batch_size, most=10**6)
+    steps = math.ceil(count("samples", samples) / batch_size)
+    if draws is not None:
+        if folder is not None:
+            raise InputError("a run with given draws cannot be resumed, so it takes no folder")
+        draws, held_out, binarize = checked_draws(model, draws, len(data), steps, (batch_size,)), 0, False
+    if estimator is None:
+        estimator = "analytic-kl" if model.posterior.kl and model.prior.gaussian and not draws else "pathwise"
+    choose("optimizer", optimizer, OPTIMIZERS), choose("schedule", schedule, SCHEDULES)
+    settings = Settings(
+        steps=steps,
+        batch_size=batch_size,
+        dtype=precision(dtype).name,
+        seed=int(generator(rng).integers(2**63)),
+        estimator=estimator,
+        k=math.prod(draw_axes(estimator_for(model, estimator), k)),
+        optimizer=optimizer,
+        rate=RATES[optimizer] if rate is None else positive("rate", rate),
+        schedule=schedule,
+        warmup=min(steps // 20, 300) * (optimizer == "adam") if warmup is None else count("warmup", warmup, 0),
+        weight_decay=weight_decay and positive("weight_decay", weight_decay),
+        held_out=min(len(data) // 10, MOST_HELD_OUT) if held_out is None else count("held_out", held_out, 0, len(data) - 1),
+        keep_best=bool(keep_best),
+        binarize=bool(binarize) and needs_bits(model, data),
+        standardize=eta0 is None and can_standardize(model),
+        checksum=None if folder is None else _checksum(data),
+        about=about or {},
+    )
+    session = Session(model, settings, data, draws)
+    run = session.start(None if eta0 is None else checked_eta(model, eta0, "eta0"))
+    if folder is not None:
+        if Path(folder, RUN_FILE).exists():
+            raise InputError(f"{folder} already holds a run: resume it, or choose another folder")
+        save_run(run, folder)
+    return session.finish(run, folder, progress)
+
+
+def resume(folder: Location, data: Data, *, model: Model | None = None, progress: Progress | None = None) -> Run:
+    """Continue the run in `folder`, on the same data, to the very result that it would have had."""
+    run = load_run(folder, model=model)
+    data = checked_data(run.model, data)
+    if _checksum(data) != run.settings.checksum:
+        raise InputError(f"this is not the data that the run in {folder} was started on")
+    return Session(run.model, run.settings, data).finish(run, folder, progress)
+
+
+def _checksum(data: Dataset) -> int:
+    checksum = 0
+    for span in data.spans():
+        checksum = zlib.crc32(data.rows(span).data, checksum)
+    return checksum

@@ -1,0 +1,74 @@
+"""A training run as plain data, and its folder on disk."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from refvae.files import Location, read_archive, write_archive
+from refvae.layout import Array
+from refvae.model import Model
+from refvae.training.storage import describe_model, restore_model
+
+RUN_VERSION = 1
+RUN_FILE = "run.npz"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `fit`, with every default filled in."""
+
+    steps: int
+    batch_size: int
+    dtype: str
+    seed: int  # with the step, this is the state of every generator
+    estimator: str
+    k: int
+    optimizer: str
+    rate: float
+    schedule: str
+    warmup: int
+    weight_decay: float
+    held_out: int  # rows set aside from the data
+    keep_best: bool
+    binarize: bool
+    standardize: bool
+    checksum: int | None  # of the rows, if the run has a folder
+    about: dict[str, Any]  # the caller's own notes; the command line keeps the data's source here
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Run:
+    model: Model
+    settings: Settings
+    eta: Array  # the result, in float64: the best on the held-out rows or, without any, the latest
+    state: Array  # (1 + slots, size): the latest parameters as they are trained, then the optimizer's arrays
+    step: int = 0  # steps done
+    eta_step: int = 0  # the step that `eta` is from
+    history: list[dict[str, float]] = field(default_factory=list)  # step, samples, elbo and maybe held_out
+
+    @property
+    def finished(self) -> bool:
+        return self.step == self.settings.steps
+
+    def __repr__(self) -> str:
+        bits = ", grey values resampled as bits" * self.settings.binarize
+        return f"<Run of {self.step:,} of {self.settings.steps:,} steps, eta from step {self.eta_step:,}{bits}>"
+
+
+def save_run(run: Run, folder: Location, *, overwrite: bool = False) -> None:
+    """Write the whole run as one file in `folder`, so that it is replaced in one piece."""
+    header = {
+        "model": describe_model(run.model),
+        "settings": asdict(run.settings),
+        **{name: getattr(run, name) for name in ("step", "eta_step", "history")},
+    }
+    arrays = {"eta": run.eta, "state": run.state}
+    write_archive(Path(folder, RUN_FILE), "run", RUN_VERSION, header, arrays, overwrite)
+
+
+def load_run(folder: Location, *, model: Model | None = None) -> Run:
+    """Read a run's folder. A custom model's run needs that `model`."""
+    with read_archive(Path(folder, RUN_FILE), "run", RUN_VERSION) as (header, arrays):
+        model, settings = restore_model(header["model"], model, folder), Settings(**header["settings"])
+        progress = header["step"], header["eta_step"], header["history"]
+        return Run(model, settings, arrays["eta"], arrays["state"], *progress)
