@@ -225,7 +225,7 @@ def print_small_vae() -> None:
     def gradcheck(claim: Function) -> bool:
         class Wrapped(torch.autograd.Function):
             forward = staticmethod(lambda _, eta: torch.tensor(f(eta.detach().numpy()), dtype=eta.dtype))
-            backward = staticmethod(lambda _, *weights: weights[0] * torch.from_numpy(claim(point)))
+            backward = staticmethod(lambda ctx, *weights: weights[0] * torch.from_numpy(claim(point)))
 
         eta = torch.tensor(point, requires_grad=True)
         return bool(torch.autograd.gradcheck(Wrapped.apply, eta, raise_exception=False))
