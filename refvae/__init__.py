@@ -1,10 +1,17 @@
 """The variational autoencoder in NumPy, every gradient derived by hand."""
 
-from refvae import exact
+from refvae import adapters, exact
+from refvae.checker import check_gradient
+from refvae.conformance.noise import verify_noise
+from refvae.conformance.step import verify_step
+from refvae.conformance.update import verify_update
+from refvae.conformance.verify import verify
+from refvae.contract import check_piece
 from refvae.data import load_data, open_data
 from refvae.errors import InputError, NumericalError, RefvaeError
 from refvae.estimators import estimate
 from refvae.evaluation import elbo, elbo_terms, log_evidence
+from refvae.hypotheses import check_hypotheses
 from refvae.latents import active_latents, decode, encode, sample
 from refvae.mlp import mlp, mlp_vae
 from refvae.model import Model
@@ -16,3 +23,10 @@ from refvae.training.run import load_run, save_run
 from refvae.training.storage import load_trace, save_trace
 
 __version__ = "0.1.0"
+__all__ = [
+    "InputError", "Model", "NumericalError", "RefvaeError", "active_latents", "adapters", "ascend",
+    "check_gradient", "check_hypotheses", "check_piece", "decode", "elbo", "elbo_terms", "encode", "estimate",
+    "exact", "fit", "gradient_moments", "load_data", "load_run", "load_trace", "log_evidence", "mlp", "mlp_vae",
+    "open_data", "oracle", "resume", "sample", "save_run", "save_trace", "verify", "verify_noise", "verify_step",
+    "verify_update",
+]  # fmt: skip

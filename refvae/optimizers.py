@@ -62,7 +62,7 @@ class Adam:
     epsilon: float = 1e-8
     slots: ClassVar[int] = 2
 
-    def total_weights(self, t: int) -> tuple[float, float]:
+    def total_weights(self, t: float) -> tuple[float, float]:
         """1 + β + … + β^t, for β₁ and β₂."""
         first, second = ((1 - beta ** (t + 1)) / (1 - beta) for beta in (self.beta1, self.beta2))
         return first, second

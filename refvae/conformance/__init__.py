@@ -1,0 +1,1 @@
+"""Checking someone else's VAE against the reference, and naming the mistake."""

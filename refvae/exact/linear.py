@@ -9,7 +9,7 @@ from refvae.distributions.gaussian import LOG_2PI, Gaussian
 from refvae.errors import InputError
 from refvae.exact.truth import Truth
 from refvae.inputs import count, numbers, require_entries
-from refvae.layout import Array, Gradients
+from refvae.layout import Gradients
 from refvae.model import Model
 
 

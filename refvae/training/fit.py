@@ -1,10 +1,7 @@
 """`fit` and `resume`: minibatch training that keeps its best parameters and survives being killed."""
 
 import math
-import time
 import zlib
-from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +15,7 @@ from refvae.estimators import draw_axes, estimator_for
 from refvae.evaluation import needs_bits
 from refvae.files import Location
 from refvae.inputs import choose, count, generator, positive, precision
-from refvae.layout import Array, Seed
+from refvae.layout import Seed
 from refvae.model import Model
 from refvae.optimizers import OPTIMIZERS, SCHEDULES
 from refvae.trace import Draws
@@ -26,7 +23,7 @@ from refvae.training.run import RUN_FILE, Run, Settings, load_run, save_run
 from refvae.training.session import Progress, Session
 from refvae.training.standardize import can_standardize
 
-RATES = {"adam": 2e-3, "adagrad": 0.02, "ascent": 1e-3}
+RATES = {"adam": 4e-3, "adagrad": 0.02, "ascent": 1e-3}
 MOST_HELD_OUT = 1000
 
 
@@ -44,7 +41,7 @@ def fit(
     rate: float | None = None,
     schedule: str = "cosine",
     warmup: int | None = None,
-    weight_decay: float = 0.0,
+    weight_decay: float | tuple[float, float] | None = None,
     held_out: int | None = None,
     keep_best: bool = True,
     binarize: bool = True,
@@ -68,6 +65,8 @@ def fit(
     if estimator is None:
         estimator = "analytic-kl" if model.posterior.kl and model.prior.gaussian and not draws else "pathwise"
     choose("optimizer", optimizer, OPTIMIZERS), choose("schedule", schedule, SCHEDULES)
+    if weight_decay is None:
+        weight_decay = _default_decay(model, len(data)) if optimizer == "adam" else 0.0
     settings = Settings(
         steps=steps,
         batch_size=batch_size,
@@ -79,7 +78,7 @@ def fit(
         rate=RATES[optimizer] if rate is None else positive("rate", rate),
         schedule=schedule,
         warmup=min(steps // 20, 300) * (optimizer == "adam") if warmup is None else count("warmup", warmup, 0),
-        weight_decay=weight_decay and positive("weight_decay", weight_decay),
+        weight_decay=[decay and positive("weight_decay", decay) for decay in np.resize(weight_decay, 2).tolist()],
         held_out=min(len(data) // 10, MOST_HELD_OUT) if held_out is None else count("held_out", held_out, 0, len(data) - 1),
         keep_best=bool(keep_best),
         binarize=bool(binarize) and needs_bits(model, data),
@@ -103,6 +102,15 @@ def resume(folder: Location, data: Data, *, model: Model | None = None, progress
     if _checksum(data) != run.settings.checksum:
         raise InputError(f"this is not the data that the run in {folder} was started on")
     return Session(run.model, run.settings, data).finish(run, folder, progress)
+
+
+def _default_decay(model: Model, rows: int) -> tuple[float, float]:
+    """A Gaussian prior on the weights, for a model with over one parameter to twenty numbers of data.
+
+    It is the encoder that overfits first, and restraining it leaves the generative model free.
+    """
+    strength = model.data_dim / rows * (20 * model.layout.size > rows * model.data_dim)
+    return 0.1 * strength, 5 * strength
 
 
 def _checksum(data: Dataset) -> int:

@@ -78,8 +78,8 @@ class Minibatches:
             for span, pieces in self.parts[lane :: lanes.width]:
                 for name, within in pieces:
                     _sum_shards([grads.get(name) for _, grads in results], within, views[name][within])
-                    if settings.weight_decay and within is not ...:
-                        views[name][within] -= settings.weight_decay * params[name][within]
+                    if within is not ... and (decay := settings.weight_decay[name in model.encoder.blocks]):
+                        views[name][within] -= decay * params[name][within]
                 self.optimizer.step(state[0, span], self.G[span], list(state[1:, span]), t, rate)
 
         for t, rate, (indices, eps) in zip(steps, self.rates(steps), self.draws(steps), strict=True):  # noqa: B007

@@ -27,7 +27,7 @@ class Settings:
     rate: float
     schedule: str
     warmup: int
-    weight_decay: float
+    weight_decay: list[float]  # the decoder's and the encoder's
     held_out: int  # rows set aside from the data
     keep_best: bool
     binarize: bool

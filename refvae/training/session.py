@@ -18,7 +18,7 @@ from refvae.model import Model
 from refvae.optimizers import OPTIMIZERS
 from refvae.training.minibatch import HELD_OUT, SPLIT, START, Minibatches, stream
 from refvae.training.run import Run, Settings, save_run
-from refvae.training.standardize import Units, column_moments
+from refvae.training.standardize import Units
 
 Progress: TypeAlias = Callable[[Run], None]
 

@@ -1,0 +1,112 @@
+"""Calling a stranger's function, and finding out what kind of function it is."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from refvae.conformance.evidence import VALUE
+from refvae.conformance.variant import Case
+from refvae.errors import InputError
+from refvae.layout import Array, Arrays, Matrix
+from refvae.model import Model
+
+Candidate: TypeAlias = Callable[[Arrays, Array, Array], tuple[Any, Mapping[str, Any]]]
+
+
+class Unusable(InputError):
+    """The candidate raised, or what it returned cannot be compared."""
+
+
+def as_numbers(name: str, value: Any) -> Array:
+    """A float64 copy of an array, a number, or a framework's tensor."""
+    try:
+        if hasattr(value, "detach"):
+            value = value.detach().cpu().double().numpy()
+        if value is None or np.iscomplexobj(value):
+            raise TypeError(f"it is {'None' if value is None else 'complex'}")
+        return np.array(value, np.float64)
+    except (TypeError, ValueError) as error:
+        raise Unusable(f"{name} is not an array of real numbers: {error}") from None
+
+
+def fits_in(bits: int, *arrays: Array) -> bool:
+    """Whether every number has at most this many significant bits: 24 for float32, 11 for half precision."""
+    return all(not np.any(np.ldexp(np.frexp(array[np.isfinite(array)])[0], bits) % 1) for array in arrays)
+
+
+@dataclass
+class Caller:
+    """Runs the candidate on a case, with weights transposed on the way in, the way out or both."""
+
+    candidate: Candidate
+    model: Model
+    takes_transposed: bool = False
+    gives_transposed: bool = False
+    carried: Arrays | None = None  # the last gradient, if the candidate adds each new one to it
+
+    def _turned(self, name: str, array: Array, transposed: bool) -> Array:
+        return array.T if transposed and isinstance(self.model.layout.blocks[name], Matrix) else array
+
+    def __call__(self, case: Case) -> Arrays:
+        params = {name: self._turned(name, p, self.takes_transposed).copy() for name, p in case.params.items()}
+        try:
+            with np.errstate(all="ignore"):
+                result = self.candidate(params, case.x.copy(), case.eps.copy())
+        except Exception as error:
+            given = f"x {case.x.shape} and eps {case.eps.shape}"
+            raise Unusable(f"The candidate raised {type(error).__name__}: {error} (it was given {given}).") from error
+        if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
+            raise Unusable(f"The candidate has to return (value, dict of gradients), not {type(result).__name__}.")
+        seen = {VALUE: as_numbers("The value", result[0]).ravel()}
+        if seen[VALUE].size != 1:
+            raise Unusable(f"The value has to be one number, not {seen[VALUE].size}: sum or average over the batch.")
+        if missing := [name for name in params if result[1].get(name) is None]:
+            raise Unusable(f"The candidate returned no gradient for {', '.join(missing)}.")
+        for name, block in case.params.items():
+            gradient = as_numbers(f"The gradient of {name}", result[1][name])
+            seen[name] = self._turned(name, gradient, self.gives_transposed)
+            if seen[name].shape != block.shape:
+                wanted = self._turned(name, block, self.gives_transposed).shape
+                raise Unusable(f"The gradient of {name} has shape {gradient.shape}; it has to be {wanted}.")
+        if self.carried is None:
+            return seen
+        before, self.carried = self.carried, seen
+        return {name: block if name == VALUE else block - before[name] for name, block in seen.items()}
+
+
+def callers(candidate: Candidate, model: Model, case: Case) -> Iterator[Caller]:
+    """The weight layouts in which the candidate runs. If there is none, the complaint about the likeliest."""
+    complaints = []
+    for layout in ((False, False), (True, True), (False, True), (True, False)):
+        caller = Caller(candidate, model, *layout)
+        try:
+            caller(case)
+        except Unusable as complaint:
+            complaints.append(complaint)
+        else:
+            yield caller
+    if len(complaints) == 4:
+        raise next((c for c in complaints if c.__cause__ is None), complaints[0])
+
+
+def relative_change(a: Arrays, b: Arrays) -> float:
+    """The largest difference between two results, as a share of its block."""
+    return max(float(np.abs(a[name] - b[name]).max() / (np.abs(a[name]).max() + 1e-300)) for name in a)
+
+
+def rounding(caller: Caller, case: Case, rng: np.random.Generator) -> dict[str, float]:
+    """Each block's rounding noise as a share of its size, whatever function the candidate computes.
+
+    It is the fourth difference along a short line through the parameters: of a smooth function, next to nothing.
+    """
+    start = {name: p * (1 + 1e-4 * rng.normal(size=p.shape)) for name, p in case.params.items()}
+    step = {name: 2e-4 * p * rng.normal(size=p.shape) for name, p in start.items()}
+    line = [caller(case._replace(params={n: p + j * step[n] for n, p in start.items()})) for j in range(-2, 3)]
+    noise = {}
+    for name in line[0]:
+        values = np.array([seen[name] for seen in line])
+        size = np.abs(values).mean() * 70**0.5 + 1e-300  # 70 is the variance of a fourth difference
+        noise[name] = float(np.abs(np.diff(values, 4, axis=0)).mean() / size)
+    return noise
