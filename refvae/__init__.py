@@ -3,8 +3,10 @@
 from refvae import adapters, exact
 from refvae.checker import check_gradient
 from refvae.conformance.noise import verify_noise
+from refvae.conformance.results import verify_results
 from refvae.conformance.step import verify_step
 from refvae.conformance.update import verify_update
+from refvae.conformance.vectors import make_cases
 from refvae.conformance.verify import verify
 from refvae.contract import check_piece
 from refvae.data import load_data, open_data
@@ -26,7 +28,7 @@ __version__ = "0.1.0"
 __all__ = [
     "InputError", "Model", "NumericalError", "RefvaeError", "active_latents", "adapters", "ascend",
     "check_gradient", "check_hypotheses", "check_piece", "decode", "elbo", "elbo_terms", "encode", "estimate",
-    "exact", "fit", "gradient_moments", "load_data", "load_run", "load_trace", "log_evidence", "mlp", "mlp_vae",
-    "open_data", "oracle", "resume", "sample", "save_run", "save_trace", "verify", "verify_noise", "verify_step",
-    "verify_update",
+    "exact", "fit", "gradient_moments", "load_data", "load_run", "load_trace", "log_evidence", "make_cases", "mlp",
+    "mlp_vae", "open_data", "oracle", "resume", "sample", "save_run", "save_trace", "verify", "verify_noise",
+    "verify_results", "verify_step", "verify_update",
 ]  # fmt: skip

@@ -44,19 +44,25 @@ class Mapped:
             for suffix, axes in [("", None)] if layers[0] in self.blocks else [(".weight", 2), (".bias", 1)]:
                 found = [path for path in inside if axes in (None, len(shapes[path]))]
                 if len(found) != 1:
-                    raise InputError(f"{theirs!r} has to name one {suffix[1:] or 'array'}; there are {', '.join(shapes)}")
+                    raise InputError(
+                        f"{theirs!r} has to name one {suffix[1:] or 'array'}; there are {', '.join(shapes)}"
+                    )
                 if unknown := [layer for layer in layers if layer + suffix not in self.blocks]:
                     raise InputError(f"the model has no {unknown[0]}; it has {', '.join(self.blocks)}")
                 yield ours, found[0], [layer + suffix for layer in layers]
 
     def theirs(self, params: Arrays) -> Arrays:
-        stacked = {path: (np.concatenate([params[n] for n in group]), turn) for path, (group, turn) in self.groups.items()}
-        return {path: (array.T if turn else array).reshape(self.shapes[path]) for path, (array, turn) in stacked.items()}
+        stacked = {
+            path: (np.concatenate([params[n] for n in group]), turn) for path, (group, turn) in self.groups.items()
+        }
+        return {
+            path: (array.T if turn else array).reshape(self.shapes[path]) for path, (array, turn) in stacked.items()
+        }
 
     def ours(self, arrays: Mapping[str, Any]) -> Arrays:
         blocks: Arrays = {}
         for path, (group, turn) in self.groups.items():
-            array, ends = np.atleast_1d(arrays[path]), np.cumsum([self.blocks[name].shape[0] for name in group])
+            array, ends = (np.atleast_1d(arrays[path]), np.cumsum([self.blocks[name].shape[0] for name in group]))
             blocks |= zip(group, np.split(array.T if turn else array, ends[:-1]), strict=True)
         return blocks
 
@@ -97,7 +103,7 @@ def from_torch(module: Any, loss: Callable[[Any, Any], Any], model: Model, names
 
     class Supplying(torch.overrides.TorchFunctionMode):
         def __init__(self, noise: Noise) -> None:
-            super().__init__()  # type: ignore[no-untyped-call]
+            super().__init__()
             self.noise = noise
 
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -117,13 +123,15 @@ def from_torch(module: Any, loss: Callable[[Any, Any], Any], model: Model, names
         try:
             for tensor, array in zip(tensors, mapped.theirs(params).values(), strict=True):
                 tensor.data = torch.as_tensor(np.ascontiguousarray(array)).to(tensor)
-            with Supplying(Noise(*_both_laws(model, eps))), torch.enable_grad():  # type: ignore[no-untyped-call]
+            with Supplying(Noise(*_both_laws(model, eps))), torch.enable_grad():
                 value = loss(module, torch.as_tensor(x).to(tensors[0]))
             grads = torch.autograd.grad(value, tensors, materialize_grads=True)
         finally:
             for tensor, data in [*zip(tensors, saved, strict=True), *buffers]:
                 tensor.data = data
-        return value, mapped.ours({path: g.cpu().double().numpy() for path, g in zip(mapped.groups, grads, strict=True)})
+        return value, mapped.ours(
+            {path: g.cpu().double().numpy() for path, g in zip(mapped.groups, grads, strict=True)}
+        )
 
     return candidate
 
@@ -146,7 +154,9 @@ def from_jax(loss: Callable[[Any, Any, Any], Any], tree: Any, model: Model, name
             def draw(key: Any, shape: Any = (), dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
                 if (eps := noise.supply(law, tuple(np.atleast_1d(shape).astype(int)))) is None:
                     return original(key, shape, dtype, *args, **kwargs)
-                low, high = (args[i] if i < len(args) else kwargs.get(name, i) for i, name in enumerate(("minval", "maxval")))
+                low, high = (
+                    args[i] if i < len(args) else kwargs.get(name, i) for i, name in enumerate(("minval", "maxval"))
+                )
                 return low + (high - low) * eps
 
             original = getattr(jax.random, law)

@@ -208,13 +208,9 @@ class Line:
         if worst.excess <= 1:
             local, best = min(trials.items(), key=lambda item: item[1].tolerance)
             best = best if best.easy else self.trial(local, thorough=True)
-            return best._replace(
-                secant=max(t.secant for t in (best, *trials.values()) if t is best or t.easy)
-            )
+            return best._replace(secant=max(t.secant for t in (best, *trials.values()) if t is best or t.easy))
         finer = (s for s in trials if s.step < local.step and s.secant)
-        if any(
-            abs(s.slope - self.claim) <= s.error() < abs(s.slope - local.slope) - local.error() for s in finer
-        ):
+        if any(abs(s.slope - self.claim) <= s.error() < abs(s.slope - local.slope) - local.error() for s in finer):
             return worst._replace(tolerance=math.inf, doubt="f has different slopes at different scales")
         return worst
 

@@ -189,7 +189,9 @@ def check_piece(
         one = _example(shapes, given, rng)
         computed = [name for name, shape in shapes.items() if not isinstance(shape, Block)]
         many = {name: one[name] * rng.uniform(0.7, 1, (ROWS, len(one[name]))) for name in computed}
-        clauses = _density(piece, dim, one, many, rng) if isinstance(piece, Density) else _family(piece, dim, one, many, rng)
+        clauses = (
+            _density(piece, dim, one, many, rng) if isinstance(piece, Density) else _family(piece, dim, one, many, rng)
+        )
     else:
         clauses = _layer(piece, dim, given, rng)
     reports = dict(clauses)

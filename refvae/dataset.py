@@ -24,7 +24,8 @@ class Dataset:
 
     def rows(self, index: Any = slice(None), dtype: Any = np.float64) -> Array:
         """A new float array of the rows that `index` selects."""
-        return np.divide(self.stored[index], self.divisor, dtype=dtype, order="C")
+        rows: Array = np.divide(self.stored[index], self.divisor, dtype=dtype, order="C")
+        return rows
 
     def spans(self) -> Iterator[slice]:
         """Slices that cover the rows, each small enough to hold as floats."""

@@ -36,9 +36,15 @@ ESTIMATORS = {
 }
 
 
+def applicable(model: Model) -> list[str]:
+    """The estimators that have a meaning for the model."""
+    closed_form = model.posterior.kl and model.prior.gaussian
+    return [name for name, estimator in ESTIMATORS.items() if closed_form or not estimator.exact_kl]
+
+
 def estimator_for(model: Model, name: str) -> Estimator:
     estimator = choose("estimator", name, ESTIMATORS)
-    if estimator.exact_kl and not (model.posterior.kl and model.prior.gaussian):
+    if name not in applicable(model):
         pieces = f"{type(model.posterior).__name__} and {type(model.prior).__name__}"
         raise InputError(f"analytic-kl needs two Gaussians: the KL between {pieces} has no closed form")
     return estimator
@@ -110,13 +116,7 @@ def require_finite_step(model: Model, h: float, G: Array) -> None:
 
 @np.errstate(all="ignore")
 def estimate(
-    model: Model,
-    eta: ArrayLike,
-    x: ArrayLike,
-    eps: ArrayLike,
-    estimator: str = "pathwise",
-    *,
-    dtype: Any = np.float64,
+    model: Model, eta: ArrayLike, x: ArrayLike, eps: ArrayLike, estimator: str = "pathwise", *, dtype: Any = np.float64
 ) -> tuple[float, Array]:
     """h = log γ(z; x) − log q(z|x) at z = g(ε, x), and its gradient G (size,) in η.
 

@@ -39,6 +39,13 @@ def atomic_write(path: Location, overwrite: bool = False) -> Iterator[IO[bytes]]
             partial.unlink()
 
 
+def require_writable(path: Location) -> None:
+    """Find out before a long run, and not after it, that its file cannot be written."""
+    with atomic_write(path):
+        pass
+    Path(path).unlink()
+
+
 def require_format(header: Any, kind: str, version: int, path: Location) -> None:
     if not isinstance(header, dict) or header.get("format") != f"refvae-{kind}":
         raise InputError(f'{path} is not a refvae {kind} file: its "format" has to be "refvae-{kind}"')

@@ -99,9 +99,16 @@ def _probes(model: Model, eta: Array, data: Dataset, rng: np.random.Generator) -
     nearby = (eta + 1e-9 * (np.abs(eta) + 1e-9) * rng.normal(size=eta.shape) for _ in range(8))
     finite = finding(np.isfinite(sizes[:, :2]).all(), "log γ is finite at draws from the bulk of q")
     eps = base.from_normal(directions[0])
-    smooth = finite.status == "probed" and check_gradient(
-        lambda eta: estimate(model, eta, x[0], eps)[0], lambda eta: estimate(model, eta, x[0], eps)[1], eta, model=model
-    ).verdict != "fail"
+    smooth = (
+        finite.status == "probed"
+        and check_gradient(
+            lambda eta: estimate(model, eta, x[0], eps)[0],
+            lambda eta: estimate(model, eta, x[0], eps)[1],
+            eta,
+            model=model,
+        ).verdict
+        != "fail"
+    )
     domain = model.domain
     return {
         OPEN: finding(all(domain(model.unpack(point)) for point in nearby), "points next to η lie in it")
@@ -131,5 +138,7 @@ def check_hypotheses(model: Model, data: Data, eta: ArrayLike | None = None, rng
     if "fails" in statuses:
         return HypothesesReport("fail", f"the specification's promises do not all apply.{lines}", found)
     if "probed" in statuses:
-        return HypothesesReport("inconclusive", f"no condition was seen to fail, but a probe is no proof.{lines}", found)
+        return HypothesesReport(
+            "inconclusive", f"no condition was seen to fail, but a probe is no proof.{lines}", found
+        )
     return HypothesesReport("pass", f"every condition of the specification holds.{lines}", found)

@@ -11,8 +11,7 @@ from hypothesis.extra.numpy import arrays
 
 from refvae.distributions import catalogue
 from refvae.distributions.gaussian import Gaussian
-from refvae.errors import InputError
-from refvae.estimators import ESTIMATORS, estimator_for
+from refvae.estimators import applicable
 from refvae.layout import Array, Arrays
 from refvae.mlp import mlp_vae
 from refvae.model import Model
@@ -40,10 +39,10 @@ def _names(role: str, plainest: str) -> st.SearchStrategy[str]:
 
 
 @st.composite
-def models(draw: st.DrawFn, max_dim: int = 4, max_depth: int = 2, **fixed: Any) -> Model:
+def models(draw: st.DrawFn, /, max_dim: int = 4, max_depth: int = 2, **fixed: Any) -> Model:
     """Models from `mlp_vae`. Any of its arguments can be fixed, to a value or to a strategy."""
     size = st.integers(1, max_dim)
-    free = {
+    free: dict[str, Any] = {
         "data_dim": size,
         "latent_dim": size,
         "hidden": st.lists(size, max_size=max_depth).map(tuple),
@@ -96,14 +95,7 @@ def rates(max_steps: int = 10, most: float = 0.01) -> st.SearchStrategy[Array]:
 
 def estimators(model: Model) -> st.SearchStrategy[str]:
     """The estimators that have a meaning for the model."""
-
-    def applies(name: str) -> bool:
-        try:
-            return bool(estimator_for(model, name))
-        except InputError:
-            return False
-
-    return st.sampled_from(list(filter(applies, ESTIMATORS)))
+    return st.sampled_from(applicable(model))
 
 
 class Problem(NamedTuple):
@@ -116,7 +108,7 @@ class Problem(NamedTuple):
 
 
 @st.composite
-def problems(draw: st.DrawFn, extreme: bool = False, max_rows: int = 3, **options: Any) -> Problem:
+def problems(draw: st.DrawFn, /, extreme: bool = False, max_rows: int = 3, **options: Any) -> Problem:
     """A model with parameters, data and noise to match. `options` go to `models`."""
     model = draw(models(**options))
     x = draw(data(model, max_rows))

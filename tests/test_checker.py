@@ -45,11 +45,7 @@ SMOOTH: dict[str, tuple[Function, Function, Any]] = {
     "beside a kink": (abs, np.sign, 1e-7),
     "offset": (lambda x: 1e9 + np.sin(x), np.cos, 0.3),
     "hidden offset": (lambda x: 1e9 + np.sin(x) - 1e9, np.cos, 0.3),
-    "dyadic frequency": (
-        lambda x: np.sin(2**20 * np.pi * x),
-        lambda x: 2**20 * np.pi * np.cos(2**20 * np.pi * x),
-        0.0,
-    ),
+    "dyadic frequency": (lambda x: np.sin(2**20 * np.pi * x), lambda x: 2**20 * np.pi * np.cos(2**20 * np.pi * x), 0.0),
 }
 
 

@@ -63,14 +63,19 @@ def noise_like(model: Model, shape: tuple[int, ...], rng: np.random.Generator) -
     return _single(model.posterior.base.from_normal(rng.normal(size=shape).clip(-3, 3)))
 
 
-def ordinary_case(model: Model, name: str, shape: tuple[int, ...], rng: np.random.Generator, alike: bool = False) -> Case:
+def ordinary_case(
+    model: Model, name: str, shape: tuple[int, ...], rng: np.random.Generator, alike: bool = False
+) -> Case:
     """Noise of shape (*shape, K). If `alike`, all rows and draws are the same, and so are a bound's weights."""
     for _ in range(100):
         params = {n: _single(rng.normal(b.mean, 0.3, b.shape)) for n, b in model.layout.blocks.items()}
         low, high = np.clip(model.likelihood.support, -1.5, 1.5)
         x = rng.uniform(low, high, (shape[-1], model.data_dim))
         x[-1] = low + high - x[0]  # every column has both bits
-        x, eps = _single(x.round() if model.likelihood.discrete else x), noise_like(model, (*shape, model.latent_dim), rng)
+        x, eps = (
+            _single(x.round() if model.likelihood.discrete else x),
+            noise_like(model, (*shape, model.latent_dim), rng),
+        )
         if alike:
             x[:], eps[:] = x[0], eps[0, 0]
         _tune(model.encoder, params, x, rng)

@@ -109,15 +109,23 @@ class Diagnosis:
         """The rough fits through this stage that have exactly this many faults."""
         if stage < 0:
             return [Explanation().setting(weight=self.evidence.beta, estimator=self.evidence.estimator)] * (not faults)
-        found = []
+        found: list[Explanation | None] = []
         for here in range(faults + 1):
-            for chosen in _choices(self.options, STAGES[stage], here):
-                earlier = self.survivors(stage - 1, faults - here)
-                # The first stage's survivors differ only by a factor, which the second cannot see.
-                if stage == 1 and earlier and not self._rough(stage, earlier[0].adding(*chosen)):
-                    continue
-                found += [self._rough(stage, each.adding(*chosen)) if chosen else each for each in earlier]
+            for alike in self._groups(stage, self.survivors(stage - 1, faults - here)):
+                for chosen in _choices(self.options, STAGES[stage], here):
+                    fits = (self._rough(stage, each.adding(*chosen)) if chosen else each for each in alike)
+                    found += [first, *fits] if (first := next(fits)) else []
         return [fit for fit in found if fit]
+
+    def _groups(self, stage: int, earlier: list[Explanation]) -> list[list[Explanation]]:
+        """Likelihoods that differ only by a factor stand or fall together in the sampler's stage."""
+        if stage != 1 or not all(self.views[1]):
+            return [[each] for each in earlier]
+        groups: dict[bytes, list[Explanation]] = {}
+        for each in earlier:
+            direction = self.evidence.predicted(each.variant, self.views[1])
+            groups.setdefault((direction / np.abs(direction).max()).round(3).tobytes(), []).append(each)
+        return list(groups.values())
 
     def _rough(self, stage: int, trial: Explanation) -> Explanation | None:
         evidence, view = self.evidence, self.views[stage]
@@ -148,7 +156,11 @@ class Diagnosis:
         for stage, view in enumerate(self.views[:2]):
             wide = view._replace(cases=evidence.whole.cases) if stage and self.views[2] == self.views[3] else view
             for faults in range(MOST_FAULTS + 1):
-                fits = [fit_numbers(evidence, e, wide, _fitted(e), 0, False) for e in self.survivors(stage, faults) if all(view)]
+                fits = [
+                    fit_numbers(evidence, e, wide, _fitted(e), 0, False)
+                    for e in self.survivors(stage, faults)
+                    if all(view)
+                ]
                 if exact := [e for e, miss in fits if not faults or miss < evidence.tolerance(e.variant)]:
                     start, done = exact, stage + 1
                     break
@@ -159,7 +171,9 @@ class Diagnosis:
     @np.errstate(all="ignore")
     def _agreed(self, trial: Explanation) -> tuple[float, Explanation]:
         """The trial with the block's factor that suits the others best, and a score: the fewer wrong digits, the lower."""
-        observed, sizes, is_value = self.evidence.target(view := View(self.evidence.whole.cases[:2], self.evidence.whole.blocks))
+        observed, sizes, is_value = self.evidence.target(
+            view := View(self.evidence.whole.cases[:2], self.evidence.whole.blocks)
+        )
         predicted = self.evidence.predicted(trial.variant, view)
         weights = 1 / np.unique(sizes, return_counts=True)[1][np.unique(sizes, return_inverse=True)[1]]
         ratios = (observed / predicted)[np.abs(observed) == sizes]

@@ -76,7 +76,7 @@ class Evidence:
         """
         last = [name for name in self.whole.blocks if name in self.model.decoder.blocks and "hidden" not in name]
         enough = 1 + 4 // (sum(self.observed[0][name].size for name in last) or 1)
-        plain, cut = self.named("alike") or self.named("ordinary"), self.named("cut alike") or self.named("cut")
+        plain, cut = (self.named("alike") or self.named("ordinary"), self.named("cut alike") or self.named("cut"))
         blocks = self.whole.blocks
         return [View(cut[:enough], last), View(plain[:enough], last), View(plain[:2], blocks), View([0, 1], blocks)]
 
@@ -100,7 +100,7 @@ class Evidence:
         sizes = np.array([np.abs(block).max() for block in blocks])
         sizes = np.where(sizes > 1e-6 * sizes.max(), sizes, sizes.max() or 1.0)
         lengths = [len(block) for block in blocks]
-        return np.concatenate(blocks), np.repeat(sizes, lengths), np.repeat(np.equal(view.blocks, VALUE), lengths)
+        return (np.concatenate(blocks), np.repeat(sizes, lengths), np.repeat(np.equal(view.blocks, VALUE), lengths))
 
     @np.errstate(all="ignore")
     def errors(self, explanation: Explanation) -> dict[str, Array]:

@@ -14,7 +14,7 @@ from refvae.distributions.bernoulli import Bernoulli
 from refvae.distributions.gaussian import Gaussian, GaussianFamily
 from refvae.distributions.logistic import Uniform
 from refvae.distributions.planar_flow import PlanarFlow
-from refvae.estimators import ESTIMATORS
+from refvae.estimators import ESTIMATORS, applicable
 from refvae.model import Model
 
 # Each slot holds at most one option. The stages are in the order in which cases can tell them apart.
@@ -96,7 +96,7 @@ def _sampler_options(model: Model, bound: bool) -> Iterator[Option]:
 
 def _kl_options(model: Model, estimator: str) -> Iterator[Option]:
     family, bound = model.posterior, ESTIMATORS[estimator].bound
-    diagonal, exact = type(family) is GaussianFamily, family.kl and model.prior.gaussian and not bound
+    diagonal, exact = type(family) is GaussianFamily, "analytic-kl" in applicable(model) and not bound
     forms = {"sampled": "iwae", "dreg": "dreg"} if bound else {"sampled": "pathwise", "stl": "stl"}
     if exact:
         yield Option("kl", "analytic", {"estimator": "analytic-kl"})

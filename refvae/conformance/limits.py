@@ -45,6 +45,14 @@ def expectations(expect: Mapping[str, Any] | str | None, estimator: str, decoder
     return ({} if estimator in ("pathwise", "iwae") else form) | dict(expect or {})
 
 
+def kinds_of_limit(case: Case) -> list[str]:
+    """What can go wrong at an edge case; overflow comes last."""
+    _, layer, edge = case.name.split()
+    if layer.endswith("logits"):
+        return ["kink-at-zero" if edge == "0" else "log-clamped", "overflow"]
+    return ["log-q-cancels"] * (layer.startswith("encoder") and int(edge) < 0) + ["log-var-clamped", "overflow"]
+
+
 def limits_at(evidence: Evidence, right: Explanation, edges: list[tuple[Case, Arrays | None]]) -> dict[str, str]:
     """Each kind of trouble at the edge cases, with the mildest edge that shows it. None means that it raised."""
     found: dict[str, str] = {}
@@ -58,11 +66,9 @@ def limits_at(evidence: Evidence, right: Explanation, edges: list[tuple[Case, Ar
             kind = "overflow"
         elif max(error.max() for error in alone.errors(exact).values()) <= EDGE_TOLERANCE[evidence.precision]:
             continue
-        elif layer.endswith("logits"):
-            kind = "kink-at-zero" if edge == "0" else "log-clamped"
-        else:
-            sampled = layer.startswith("encoder") and exact.variant.estimator != "analytic-kl"
-            kind = "log-q-cancels" if sampled and int(edge) < 0 and seen[f"{layer}.bias"].any() else "log-var-clamped"
+        else:  # a clamp passes no gradient, and the exact KL has no z − μ
+            kinds = kinds_of_limit(case)
+            kind = kinds[0 if exact.variant.estimator != "analytic-kl" and seen[f"{layer}.bias"].any() else -2]
         found.setdefault(kind, f"{LIMITS[kind]} at {layer} = {edge}.")
     return found
 
@@ -73,7 +79,11 @@ def conclude(report: VerifyReport, expect: Mapping[str, Any], strict: bool) -> V
         found = {"likelihood constant": "kept", "sigma floor": 0.0} | report.conventions
         for name, wanted in expect.items():
             if found.get(name, wanted) != wanted:
-                report = report.failing(f"Its {name} is {found[name]!r}, a right convention, but {wanted!r} is expected.")
+                report = report.failing(
+                    f"Its {name} is {found[name]!r}, a right convention, but {wanted!r} is expected."
+                )
     if strict and report.limits:
-        report = report.failing("It is right only within a range, which strict checking does not allow.", *report.limits)
+        report = report.failing(
+            "It is right only within a range, which strict checking does not allow.", *report.limits
+        )
     return report

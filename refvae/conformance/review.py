@@ -126,7 +126,9 @@ class Reading(NamedTuple):
         options, variant = self.explanation.options, self.explanation.variant
         right = Explanation(factor=self.explanation.factor).adding(*(o for o in options if not o.review))
         constant = variant.constant if NORMALISER in self.conventions else 0.0
-        return right.setting(floor=variant.floor, guard=variant.guard, constant=constant, weight=self.conventions.get("beta", 1.0))
+        return right.setting(
+            floor=variant.floor, guard=variant.guard, constant=constant, weight=self.conventions.get("beta", 1.0)
+        )
 
 
 def read(evidence: Evidence, explanation: Explanation) -> Reading:
@@ -171,7 +173,10 @@ def _place(evidence: Evidence, right: Explanation) -> tuple[list[str], list[str]
         else:
             terms.add("sample")
     if VALUE in wrong and cut and not terms & {"likelihood", "sample"}:
-        a, b = (evidence.observed[i][VALUE][0] / right.factor - evidence.outcome(right.variant, i).value for i in (0, cut[0]))
+        a, b = (
+            evidence.observed[i][VALUE][0] / right.factor - evidence.outcome(right.variant, i).value
+            for i in (0, cut[0])
+        )
         terms.add("kl" if abs(a - b) <= 2 * tolerance * evidence.outcome(right.variant, 0).size else "likelihood")
     decoder_right = not any(name in model.decoder.blocks for name in wrong)
     if "likelihood" in terms or "sample" in terms:
@@ -182,7 +187,9 @@ def _place(evidence: Evidence, right: Explanation) -> tuple[list[str], list[str]
         "path": "the likelihood term's gradient on its way through z to the encoder",
         "kl": "the KL term, or in the encoder's own backward pass" if VALUE not in wrong else "the KL term",
     }
-    sentences = [f"The error lies in {' and in '.join(places[term] for term in places if term in terms)}."] * bool(terms)
+    sentences = [f"The error lies in {' and in '.join(places[term] for term in places if term in terms)}."] * bool(
+        terms
+    )
     if decoder_right and not terms & {"likelihood", "path"}:
         sentences.append("The likelihood and its gradient are right." if cut else "The likelihood's gradient is right.")
     return wrong, sorted({"likelihood" if term == "path" else term for term in terms}), sentences
@@ -210,7 +217,9 @@ def review(diagnosis: Diagnosis, expect: Mapping[str, Any]) -> tuple[VerifyRepor
     misses = [(len(r.findings), sum(r.conventions.get(n, v) != v for n, v in expect.items())) for r in readings]
     readings = [reading for reading, n in zip(readings, misses, strict=True) if n == min(misses)]
     first = readings[0]
-    report = VerifyReport("pass", "the value and every block of the gradient match the reference.", conventions=first.conventions)
+    report = VerifyReport(
+        "pass", "the value and every block of the gradient match the reference.", conventions=first.conventions
+    )
     if first.explanation.variant.guard:
         where = f"log(p + {first.explanation.variant.guard:.2g}) is slightly off even at ordinary weights."
         report = replace(report, limits={"log-clamped": where})
@@ -223,7 +232,10 @@ def review(diagnosis: Diagnosis, expect: Mapping[str, Any]) -> tuple[VerifyRepor
     for other in readings[1:]:
         if news := {name: text for name, text in other.findings.items() if name not in causes}:
             differing = [f"{n} = {v}" for n, v in other.conventions.items() if first.conventions.get(n) != v]
-            lines.append(f"The same function, read otherwise ({', '.join(differing) or 'same conventions'}): " + " ".join(news.values()))
+            lines.append(
+                f"The same function, read otherwise ({', '.join(differing) or 'same conventions'}): "
+                + " ".join(news.values())
+            )
             causes |= news
     right = first.mended if matched else first.explanation
     wrong, terms, sentences = _place(evidence, right)

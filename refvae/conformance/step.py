@@ -57,7 +57,9 @@ class StepEvidence(Evidence):
         case = self.cases[0]._replace(eps=self.noise(variant))
         outcome = evaluate(variant, self.model, case, seen["z"], at_z)
         size = outcome.size + self.value_slack / self.tolerance(variant)
-        return outcome._replace(size=size, grads=outcome.grads | {"z": outcome.stages["z"] / factors[0], "d_z": self.d_z / factors[0]})
+        return outcome._replace(
+            size=size, grads=outcome.grads | {"z": outcome.stages["z"] / factors[0], "d_z": self.d_z / factors[0]}
+        )
 
     def block(self, outcome: Outcome, name: str, absolute: bool = False) -> Array:
         cancelled = absolute and name in ("mean", "log_var")  # these are differences from what z carries
@@ -86,7 +88,11 @@ def _flattened(named: Mapping[str, Any], like: Array, what: str) -> Arrays:
     arrays = {}
     for name, value in named.items():
         array = as_numbers(name, value)
-        if array.size != like.size or array.shape[:1] != like.shape[:1] or (array.ndim == like.ndim and array.shape != like.shape):
+        if (
+            array.size != like.size
+            or array.shape[:1] != like.shape[:1]
+            or (array.ndim == like.ndim and array.shape != like.shape)
+        ):
             raise InputError(f"{name} has shape {array.shape}, which does not match {what}'s {like.shape}")
         require_entries(name, array, np.isfinite, "finite")
         arrays[name] = array.reshape(len(like), -1)
@@ -99,7 +105,9 @@ def _plain_sight(report: VerifyReport, params: Arrays, d_z: Array) -> VerifyRepo
         report = report.failing("The mean and the log-variance are the same array.", "heads-share-output")
     for name in ("mean", "log_var"):
         if params[name].min() == 0 and params[name].any() and (params[name] == 0).sum() > 1:
-            report = report.failing(f"{name} is never negative and often exactly 0: a ReLU sits on it.", "activation-on-head")
+            report = report.failing(
+                f"{name} is never negative and often exactly 0: a ReLU sits on it.", "activation-on-head"
+            )
     logits = params.get("logits", np.zeros((1, 1)))
     if logits.shape[1] >= 20 and logits.min() >= 0 and logits.max() <= 1 and np.ptp(logits):
         report = report.failing("All the logits lie in [0, 1]: they are probabilities already.", "sigmoid-twice")
@@ -120,9 +128,15 @@ def _without_edges(evidence: StepEvidence) -> tuple[StepEvidence, dict[str, str]
         return evidence, {}
     factor = np.median(seen["logits"][plain] / right[plain])
     off = np.abs(seen["logits"] / factor - right) > TOLERANCE[evidence.precision] / 10
-    limits = {name: f"the gradient is off at logit {min(logits[at & off], key=abs):.4g}." for name, at in edges.items() if (at & off).any()}
+    limits = {
+        name: f"the gradient is off at logit {min(logits[at & off], key=abs):.4g}."
+        for name, at in edges.items()
+        if (at & off).any()
+    }
     mended = np.where(edges["log-clamped"] | edges["kink-at-zero"], factor * right, seen["logits"])
-    slack = float((np.maximum(far, 100) * np.minimum(1e-5 * np.exp(np.minimum(far, 50)) / 10, 1) * (far > 0)).sum()) / len(logits)
+    slack = float(
+        (np.maximum(far, 100) * np.minimum(1e-5 * np.exp(np.minimum(far, 50)) / 10, 1) * (far > 0)).sum()
+    ) / len(logits)
     return replace(evidence, observed=[seen | {"logits": mended}], value_slack=slack), limits
 
 
@@ -163,16 +177,22 @@ def verify_step(
     if [*outputs, decoder_variance is None] not in (["logits", True], ["x_mean", False], ["x_mean", "x_log_var", True]):
         raise InputError("give logits; or x_mean with one of x_log_var and decoder_variance")
     if missing := [name for name in ("mean", "log_var", "z", *outputs) if grads.get(name) is None]:
-        raise InputError(f"grads lacks {', '.join(missing)}: in PyTorch call retain_grad(); if it stays None, give zeros")
+        raise InputError(
+            f"grads lacks {', '.join(missing)}: in PyTorch call retain_grad(); if it stays None, give zeros"
+        )
     x, mean, loss = as_numbers("x", x), as_numbers("mean", mean), as_numbers("loss", loss).ravel()
     if min(x.ndim, mean.ndim) < 2 or len(x) != len(mean) or not x.size or not mean.size:
         raise InputError(f"x {x.shape} and mean {mean.shape} both need the batch as their first axis")
     if loss.size != 1 or not np.isfinite(loss[0]):
         raise InputError(f"loss has to be one finite number, not {loss}")
-    latents = _flattened({"mean": mean, "log_var": log_var, "z": z} | ({} if eps is None else {"eps": eps}), mean, "mean")
+    latents = _flattened(
+        {"mean": mean, "log_var": log_var, "z": z} | ({} if eps is None else {"eps": eps}), mean, "mean"
+    )
     params = {name: latents[name] for name in ("mean", "log_var")} | _flattened(outputs, x, "x")
     seen = {
-        name: _flattened({f"grads[{name!r}]": grads[name]}, *((x, "x") if name in outputs else (mean, "mean"))).popitem()[1]
+        name: _flattened(
+            {f"grads[{name!r}]": grads[name]}, *((x, "x") if name in outputs else (mean, "mean"))
+        ).popitem()[1]
         for name in (*params, "z")
     }
     d_z, seen = seen["z"], {VALUE: loss, **seen, "z": latents["z"]}
@@ -182,7 +202,13 @@ def verify_step(
 
     kind = {} if "logits" in outputs else {"likelihood": "gaussian", "decoder_variance": decoder_variance or "head"}
     pieces: Model = mlp_vae(1, 1, (), **kind)  # type: ignore[arg-type]
-    model = replace(pieces, data_dim=x[0].size, latent_dim=mean[0].size, encoder=recorded(["mean", "log_var"]), decoder=recorded(outputs))
+    model = replace(
+        pieces,
+        data_dim=x[0].size,
+        latent_dim=mean[0].size,
+        encoder=recorded(["mean", "log_var"]),
+        decoder=recorded(outputs),
+    )
     case = Case("step", params, checked_x(model, x.reshape(len(x), -1)), latents.get("eps", latents["z"]))
     computed = [array for name, array in seen.items() if name != VALUE and array.any() and array.size > 3]
     precision = "float32" if any(fits_in(24, array) for array in computed or [loss]) else "float64"
@@ -191,11 +217,15 @@ def verify_step(
     expect = expectations(expect, "pathwise", "linear")
 
     report, reading = review(Diagnosis(evidence, options), expect)
-    if report.kl_weight is None and "logits" in outputs and (trimmed := _without_edges(evidence))[0].value_slack + len(trimmed[1]):
+    if (
+        report.kl_weight is None
+        and "logits" in outputs
+        and (trimmed := _without_edges(evidence))[0].value_slack + len(trimmed[1])
+    ):
         second = review(Diagnosis(trimmed[0], options), expect)
         if second[0].kl_weight is not None:
             limits = trimmed[1] or {"log-clamped": "the value is off at the logits beyond ±5."}
-            evidence, report, reading = trimmed[0], replace(second[0], limits=second[0].limits | limits), second[1]
+            evidence, report, reading = (trimmed[0], replace(second[0], limits=second[0].limits | limits), second[1])
     variant = reading.explanation.variant
     if report.kl_weight is None and any(fits_in(11, array) for array in computed):
         return VerifyReport("inconclusive", COARSE)
@@ -205,5 +235,7 @@ def verify_step(
         unseen = _unseen(evidence, reading.explanation, options)
         report = replace(report, explanation="all that one step can show is right.", unseen=unseen)
     if eps is not None or (report.kl_weight is not None and evidence.rounding(variant) < 0.01):
-        report = review_noise(report, evidence.noise(variant)[None], 0 if eps is not None else 8 * evidence.rounding(variant))
+        report = review_noise(
+            report, evidence.noise(variant)[None], 0 if eps is not None else 8 * evidence.rounding(variant)
+        )
     return conclude(_plain_sight(report, params, d_z), expect, strict)

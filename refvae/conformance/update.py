@@ -53,13 +53,18 @@ def _moves(optimizer: Optimizer, rule: Rule, gradients: Array, rates: Array) -> 
         yield rule.sign * move
 
 
-def review_update(optimizer: Optimizer, etas: Array, gradients: Array, rates: Array, tolerance: float) -> VerifyReport:
-    """Compare each move from etas[t] to etas[t + 1] with the rule's, given the gradients of the ELBO up to t."""
+def review_update(
+    optimizer: Optimizer, etas: Array, gradients: Array, rates: Array, tolerance: float, floor: Array | float = 0.0
+) -> VerifyReport:
+    """Compare each move from etas[t] to etas[t + 1] with the rule's, given the gradients of the ELBO up to t.
+
+    The tolerance is relative to each coordinate's largest move, plus `floor`.
+    """
     moves, slack = np.diff(etas, axis=0), tolerance / 100 * np.maximum(np.abs(etas[1:]), np.abs(etas[:-1]))
 
     def misses(rule: Rule) -> tuple[Array, Array]:
         expected = np.array([*_moves(optimizer, rule, gradients, rates)])
-        return ~(np.abs(moves - expected) <= tolerance * np.abs(expected).max(0) + slack), expected
+        return ~(np.abs(moves - expected) <= tolerance * (np.abs(expected).max(0) + floor) + slack), expected
 
     adam = isinstance(optimizer, Adam)
     for chosen in (chosen for n in range(3) for chosen in combinations(FAULTS, n)):
@@ -67,7 +72,9 @@ def review_update(optimizer: Optimizer, etas: Array, gradients: Array, rates: Ar
             rule = Rule(epsilon_first=first)._replace(**{k: v for _, changes, _ in chosen for k, v in changes.items()})
             if not misses(rule)[0].any():
                 conventions = {"epsilon": "before" if first else "after"} if adam else {}
-                report = VerifyReport("pass", f"all {len(moves)} steps are those of {optimizer}.", conventions=conventions)
+                report = VerifyReport(
+                    "pass", f"all {len(moves)} steps are those of {optimizer}.", conventions=conventions
+                )
                 for cause, _, text in chosen:
                     report = report.failing(text, cause)
                 return report
@@ -96,7 +103,11 @@ def verify_update(
         rule = choose("optimizer", optimizer, OPTIMIZERS)(**settings)
     except TypeError:
         raise InputError(f"{optimizer} does not take all of the settings {', '.join(settings)}") from None
-    sign, size, rate = choose("objective", objective, {"elbo": 1, "loss": -1}), count("size", size, 8), positive("rate", rate)
+    sign, size, rate = (
+        choose("objective", objective, {"elbo": 1, "loss": -1}),
+        count("size", size, 8),
+        positive("rate", rate),
+    )
     # Sizes down to epsilon's own show where epsilon is added.
     gradients = (generator(rng).normal(size=(12, size)) * np.logspace(0, -9, size)).astype(np.float32).astype(float)
     etas = [np.zeros(size)]

@@ -139,7 +139,7 @@ def evaluate(
         kl = kl + v.kl_shift * heads["log_var"].sum(-1)
     h = log_d - v.weight * kl
     value, share = v.pool(h / v.temperature) if estimator.bound else (h.mean(), np.ones_like(h))
-    stages |= {"kl": kl, "h": h}
+    stages |= {"kl": kl, "row_h": h}
 
     grads: Gradients = {}
     w = share[..., None] / len(x)

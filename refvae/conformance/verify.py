@@ -6,15 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from refvae.conformance.candidate import (
-    Caller,
-    Candidate,
-    Unusable,
-    callers,
-    fits_in,
-    relative_change,
-    rounding,
-)
+from refvae.conformance.candidate import Caller, Candidate, Unusable, callers, fits_in, relative_change, rounding
 from refvae.conformance.design import edge_cases, noise_like, ordinary_cases, unlike_sizes
 from refvae.conformance.diagnosis import Diagnosis
 from refvae.conformance.evidence import TOLERANCE, VALUE, Evidence
@@ -103,7 +95,9 @@ def _examine(
     report, reading = review(Diagnosis(evidence, options_for(model, estimator)), expect)
     last_layer = [*model.decoder.blocks][-2:]  # its gradient does not jump at a ReLU's kink
     coarse = min(max(noise[name] for name in last_layer) for noise in noises) > 5e-6
-    if report.kl_weight is None and (coarse or any(fits_in(11, block) and block.any() and block.size > 8 for block in observed[0].values())):
+    if report.kl_weight is None and (
+        coarse or any(fits_in(11, block) and block.any() and block.size > 8 for block in observed[0].values())
+    ):
         return VerifyReport("inconclusive", COARSE)
 
     layout = "(in, out)" if caller.takes_transposed or caller.gives_transposed else "(out, in)"
@@ -112,7 +106,10 @@ def _examine(
         report = report.failing(ACCUMULATES, "gradients-accumulate")
     if report.kl_weight is None and "noise-ignored" not in report.causes:
         other = caller(cases[0]._replace(eps=noise_like(model, cases[0].eps.shape, rng)))
-        if all(np.array_equal(other[name], observed[0][name]) for name in model.decoder.blocks) and other[last_layer[0]].any():
+        if (
+            all(np.array_equal(other[name], observed[0][name]) for name in model.decoder.blocks)
+            and other[last_layer[0]].any()
+        ):
             report = report.failing(IGNORES, "noise-ignored")
     if report.verdict == "pass":
         edges = edge_cases(model, cases[evidence.named("cut")[0]], reading.explanation.variant)
@@ -129,6 +126,8 @@ def _attempt(caller: Caller, case: Case) -> Arrays | None:
 
 
 def _require_finite(seen: Arrays, case: Case) -> Arrays:
-    if bad := [name if name == VALUE else f"gradient of {name}" for name, b in seen.items() if not np.isfinite(b).all()]:
+    if bad := [
+        name if name == VALUE else f"gradient of {name}" for name, b in seen.items() if not np.isfinite(b).all()
+    ]:
         raise Unusable(f"At ordinary weights (the case {case.name!r}) these are not finite: {', '.join(bad)}.")
     return seen

@@ -20,11 +20,7 @@ IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E
 def read_idx(stream: IO[bytes]) -> Array:
     """Two zero bytes, the type, the number of axes, each axis's length in four bytes, and the values."""
     start = stream.read(4)
-    if (
-        len(start) < 4
-        or start[2] not in IDX_TYPES
-        or len(lengths := stream.read(4 * start[3])) < 4 * start[3]
-    ):
+    if len(start) < 4 or start[2] not in IDX_TYPES or len(lengths := stream.read(4 * start[3])) < 4 * start[3]:
         raise InputError("its IDX header is cut short or damaged")
     return _values(stream, tuple(np.frombuffer(lengths, ">u4").tolist()), np.dtype(IDX_TYPES[start[2]]))
 

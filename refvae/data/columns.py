@@ -54,14 +54,10 @@ def describe(names: Sequence[str], column: int) -> str:
 def _find(names: Sequence[str], wanted: Selection) -> set[int]:
     """The columns meant: by number, or by heading in any case."""
     found: set[int] = set()
-    for item in map(
-        str, wanted if isinstance(wanted, Iterable) and not isinstance(wanted, str) else [wanted]
-    ):
+    for item in map(str, wanted if isinstance(wanted, Iterable) and not isinstance(wanted, str) else [wanted]):
         if re.fullmatch(r"-?\d{1,9}", item) and -len(names) <= int(item) < len(names):
             if item in names and names[int(item)] != item:
-                raise InputError(
-                    f"{item} is both a column's number and another's heading: count from the end"
-                )
+                raise InputError(f"{item} is both a column's number and another's heading: count from the end")
             found.add(int(item) % len(names))
         elif matches := [i for i, name in enumerate(names) if name and name.casefold() == item.casefold()]:
             found.update([i for i in matches if names[i] == item] or matches)

@@ -121,21 +121,15 @@ def _is_numbered_header(number: int, row: Row, below: list[Row]) -> bool:
     """Whether a row with numbers in it is a header all the same, such as "id,400,410" or pandas' ",0,1,2"."""
     if not below:
         return False
-    if any(
-        is_bookkeeping(row[j]) and not any(is_bookkeeping(other[j]) for other in below) for j in _words(row)
-    ):
+    if any(is_bookkeeping(row[j]) and not any(is_bookkeeping(other[j]) for other in below) for j in _words(row)):
         return True
     counted = row if row[0] else row[1:]
     if counted != [str(j) for j in range(len(counted))]:
         return False
     over_index = not row[0] and all(other[0] == str(i) for i, other in enumerate(below))
-    over_decimals = len(counted) > 1 and not any(
-        cell.lstrip("-").isdigit() for other in below for cell in other[1:]
-    )
+    over_decimals = len(counted) > 1 and not any(cell.lstrip("-").isdigit() for other in below for cell in other[1:])
     if over_index or (over_decimals and len(row) > 2):
         return True
     if over_decimals or len(counted) > 2:
-        raise InputError(
-            f"line {number} counts from 0, as pandas heads columns: say with header if it is one"
-        )
+        raise InputError(f"line {number} counts from 0, as pandas heads columns: say with header if it is one")
     return False

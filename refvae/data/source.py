@@ -79,9 +79,7 @@ def load_data(
         raise InputError(f"{source}: has values too large for {np.dtype(dtype)}") from None
 
 
-def _read(
-    stream: IO[bytes], drop: Selection, keep: Selection, key: str | None, header: bool | None
-) -> Dataset:
+def _read(stream: IO[bytes], drop: Selection, keep: Selection, key: str | None, header: bool | None) -> Dataset:
     start = stream.read(8)
     stream.seek(0)
     if start.startswith((b"PK\x03\x04", b"PK\x05\x06", b"MATLAB ")):

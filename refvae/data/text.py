@@ -30,9 +30,7 @@ def read_text(stream: IO[bytes], drop: Selection, keep: Selection, header: bool 
         return _read_batches(_batches(file), drop, keep, header)
 
 
-def _read_batches(
-    batches: Iterator[list[Line]], drop: Selection, keep: Selection, header: bool | None
-) -> Dataset:
+def _read_batches(batches: Iterator[list[Line]], drop: Selection, keep: Selection, header: bool | None) -> Dataset:
     head = next(batches)
     heading = find_heading(head[:HEAD_LINES], header)
     columns = choose_columns(heading.names, drop, keep)

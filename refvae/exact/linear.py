@@ -7,6 +7,7 @@ from refvae.arguments import Data, checked_eta, checked_rows
 from refvae.distributions.full_gaussian import below_diagonal
 from refvae.distributions.gaussian import LOG_2PI, Gaussian
 from refvae.errors import InputError
+from refvae.estimators import applicable
 from refvae.exact.truth import Truth
 from refvae.inputs import count, numbers, require_entries
 from refvae.layout import Gradients
@@ -22,7 +23,7 @@ def linear_gaussian(model: Model, eta: ArrayLike, data: Data) -> Truth:
     """
     params, x, settings = model.unpack(checked_eta(model, eta)), checked_rows(model, data), model.settings
     linear = settings.get("hidden") == [] and settings["decoder_mean"] == "linear"
-    if not (linear and isinstance(model.likelihood, Gaussian) and model.prior.gaussian and model.posterior.kl):
+    if not (linear and isinstance(model.likelihood, Gaussian) and "analytic-kl" in applicable(model)):
         raise InputError("the closed form needs mlp_vae with hidden=() and all three Gaussian; use quadrature")
     if np.any(params.get("decoder.log_var.weight", 0)):
         raise InputError("the closed form needs a variance that does not depend on z: zero weights, or no head")

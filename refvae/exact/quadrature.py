@@ -33,8 +33,8 @@ class Expectation(NamedTuple):
 def _grid(step: float, radius: float, dim: int) -> Array:
     """The nodes (n, dim) of a cubic lattice that lie in a ball."""
     axis = step * np.arange(-(radius // step), radius // step + 1)
-    nodes = np.stack(np.meshgrid(*[axis] * dim), -1).reshape(-1, dim)
-    return nodes[np.vecdot(nodes, nodes) <= radius**2]
+    nodes: Array = np.stack(np.meshgrid(*[axis] * dim), -1).reshape(-1, dim)
+    return nodes.compress(np.vecdot(nodes, nodes) <= radius**2, axis=0)
 
 
 def _grids(dim: int) -> Iterator[tuple[Array, float]]:

@@ -14,7 +14,7 @@ from refvae.training.replay import compact
 from refvae.training.stretch import Stretch, stretch_length
 
 CHECKPOINT_BYTES = 100_000_000
-MOST_CHECKPOINTS = 200
+MOST_CHECKPOINTS = 64
 
 
 def ascend(

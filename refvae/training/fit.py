@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,9 @@ from numpy.typing import ArrayLike
 
 from refvae.arguments import Data, checked_data, checked_draws, checked_eta
 from refvae.dataset import Dataset
+from refvae.distributions.gaussian import Gaussian
 from refvae.errors import InputError
-from refvae.estimators import draw_axes, estimator_for
+from refvae.estimators import applicable, draw_axes, estimator_for
 from refvae.evaluation import needs_bits
 from refvae.files import Location
 from refvae.inputs import choose, count, generator, positive, precision
@@ -63,7 +65,7 @@ def fit(
             raise InputError("a run with given draws cannot be resumed, so it takes no folder")
         draws, held_out, binarize = checked_draws(model, draws, len(data), steps, (batch_size,)), 0, False
     if estimator is None:
-        estimator = "analytic-kl" if model.posterior.kl and model.prior.gaussian and not draws else "pathwise"
+        estimator = "analytic-kl" if "analytic-kl" in applicable(model) and not draws else "pathwise"
     choose("optimizer", optimizer, OPTIMIZERS), choose("schedule", schedule, SCHEDULES)
     if weight_decay is None:
         weight_decay = _default_decay(model, len(data)) if optimizer == "adam" else 0.0
@@ -79,11 +81,13 @@ def fit(
         schedule=schedule,
         warmup=min(steps // 20, 300) * (optimizer == "adam") if warmup is None else count("warmup", warmup, 0),
         weight_decay=[decay and positive("weight_decay", decay) for decay in np.resize(weight_decay, 2).tolist()],
-        held_out=min(len(data) // 10, MOST_HELD_OUT) if held_out is None else count("held_out", held_out, 0, len(data) - 1),
+        held_out=min(len(data) // 10, MOST_HELD_OUT)
+        if held_out is None
+        else count("held_out", held_out, 0, len(data) - 1),
         keep_best=bool(keep_best),
         binarize=bool(binarize) and needs_bits(model, data),
         standardize=eta0 is None and can_standardize(model),
-        checksum=None if folder is None else _checksum(data),
+        checksum=None if folder is None else checksum(data),
         about=about or {},
     )
     session = Session(model, settings, data, draws)
@@ -99,22 +103,22 @@ def resume(folder: Location, data: Data, *, model: Model | None = None, progress
     """Continue the run in `folder`, on the same data, to the very result that it would have had."""
     run = load_run(folder, model=model)
     data = checked_data(run.model, data)
-    if _checksum(data) != run.settings.checksum:
+    if checksum(data) != run.settings.checksum:
         raise InputError(f"this is not the data that the run in {folder} was started on")
     return Session(run.model, run.settings, data).finish(run, folder, progress)
 
 
 def _default_decay(model: Model, rows: int) -> tuple[float, float]:
-    """A Gaussian prior on the weights, for a model with over one parameter to twenty numbers of data.
+    """A Gaussian prior on the weights, for a Gaussian decoder with over one parameter to twenty numbers.
 
-    It is the encoder that overfits first, and restraining it leaves the generative model free.
+    Wide, precise rows let the encoder overfit first, and restraining it leaves the generative model free.
     """
-    strength = model.data_dim / rows * (20 * model.layout.size > rows * model.data_dim)
-    return 0.1 * strength, 5 * strength
+    D = model.data_dim
+    needed = isinstance(model.likelihood, Gaussian) and 20 * model.layout.size > rows * D
+    encoder = needed * min(D / 100, 6) * D / rows
+    return encoder / 50, encoder
 
 
-def _checksum(data: Dataset) -> int:
-    checksum = 0
-    for span in data.spans():
-        checksum = zlib.crc32(data.rows(span).data, checksum)
-    return checksum
+def checksum(data: Dataset) -> int:
+    """The CRC-32 of the rows in float64."""
+    return reduce(lambda crc, span: zlib.crc32(data.rows(span).data, crc), data.spans(), 0)

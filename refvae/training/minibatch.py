@@ -64,12 +64,12 @@ class Minibatches:
     def take(self, state: Array, steps: range, careful: bool = False) -> Iterator[float]:
         """Yield each step's mean h. A `careful` step also looks at G, and at the state that it leaves."""
         settings, model, lanes = self.settings, self.model, self.lanes
-        params, views, estimator = model.unpack(state[0]), model.unpack(self.G), ESTIMATORS[settings.estimator]
+        params, views, estimator = (model.unpack(state[0]), model.unpack(self.G), ESTIMATORS[settings.estimator])
         bits = [stream(settings, BITS, steps.start, lane) for lane in range(lanes.width)]
         shards = list(spans(settings.batch_size, math.ceil(settings.batch_size / lanes.width)))
 
         def differentiate(lane: int) -> tuple[float, Gradients]:
-            x = self.units.rows(self.data, indices[shards[lane]], settings.dtype)
+            x = self.units.rows(self.data, indices[shards[lane]], settings.dtype, bits[lane])
             x = as_bits(x, bits[lane]) if settings.binarize else x
             values, gradients = row_values(model, params, x, eps[..., shards[lane], :], estimator)
             return float(values.sum()), gradients(1 / settings.batch_size)
@@ -86,7 +86,7 @@ class Minibatches:
             results = lanes.run(differentiate)
             h = sum(total for total, _ in results) / settings.batch_size
             if careful or not math.isfinite(h):
-                require_finite_step(model, h, sum(model.layout.total(grads) for _, grads in results))
+                require_finite_step(model, h, np.sum([model.layout.total(grads) for _, grads in results], 0))
             lanes.run(update)
             if careful or model.domain:
                 self.require_sound(state)

@@ -94,6 +94,8 @@ class Session:
         try:
             with lanes_for(self.model.layout.size * settings.batch_size * (settings.batch_size > 1)) as lanes:
                 batches = Minibatches(settings, self.units, self.data, self.pool, lanes, self.draws)
+                if progress:
+                    progress(run)
                 while not run.finished:
                     run = self.advance(run, batches)
                     if folder is not None and (now := time.monotonic()) > next_save:
@@ -101,6 +103,9 @@ class Session:
                         next_save = now + max(1, 50 * (time.monotonic() - now))
                     if progress:
                         progress(run)
+        except NumericalError as error:
+            run = error.trace or run
+            raise
         except KeyboardInterrupt as interrupt:
             vars(interrupt).update(step=run.step, trace=run)
             raise

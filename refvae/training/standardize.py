@@ -5,6 +5,7 @@ write the data. So the optimizer sees well-scaled numbers, and the user never ha
 """
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,10 @@ from refvae.dataset import Dataset
 from refvae.layout import Array
 from refvae.mlp import mlp_vae
 from refvae.model import Model
+
+# On a value that repeats exactly, a learned variance falls without end and its gradient drowns all the others.
+# Such a column is trained with a little noise.
+JITTER = 0.1
 
 
 def can_standardize(model: Model) -> bool:
@@ -26,6 +31,21 @@ def column_moments(data: Dataset) -> tuple[Array, Array]:
     return mean, np.sqrt(sum(np.square(data.rows(span) - mean).sum(0) for span in data.spans()) / len(data))
 
 
+def _jitter(data: Dataset, sd: Array) -> Array:
+    """The noise for each column in which one value fills a quarter of the rows, in the data's units.
+
+    It is that of rounding to the gap between this value and the nearest other, and at least JITTER × sd.
+    """
+    x = np.sort(data.rows(slice(None, None, len(data) // 1000 + 1)), axis=0)
+    run = len(x) // 4 + 1
+    repeats = x[run:] == x[:-run]
+    if not repeats.any():
+        return 0 * sd
+    distances = (np.abs(data.rows(span) - x[repeats.argmax(0), range(len(sd))]) for span in data.spans())
+    gap = reduce(np.minimum, (d.min(0, initial=np.inf, where=d > 0) for d in distances))
+    return np.where(repeats.any(0) & (sd > 0), np.maximum(gap / 12**0.5, JITTER * sd), 0)
+
+
 @dataclass(frozen=True, eq=False)
 class Units:
     """The `model` that is trained, on the rows (x − centre) / scale; no centre means the rows as they are."""
@@ -33,6 +53,7 @@ class Units:
     model: Model
     centre: Array | None = None
     scale: Array | None = None
+    jitter: Array | None = None  # (D,): the noise that training adds to each column, if any column gets some
 
     @classmethod
     def standard(cls, model: Model, data: Dataset) -> "Units":
@@ -40,7 +61,9 @@ class Units:
         (centre, sd), variance = column_moments(data), model.settings["decoder_variance"]
         common = float(np.sqrt(np.mean(sd * sd))) or 1.0
         if variance == "head":
-            return cls(model, centre, np.where(sd > 0, sd, min(common, 1.0)))
+            noise = np.where(sd > 0, _jitter(data, sd), JITTER * min(common, 1))
+            scale = np.maximum(sd, noise)
+            return cls(model, centre, scale, noise / scale if noise.any() else None)
         if variance != "shared":
             model = mlp_vae(**model.settings | {"decoder_variance": variance / common**2})
         return cls(model, centre, np.full_like(sd, common))
@@ -50,10 +73,15 @@ class Units:
         """By how much a log density is higher in these units."""
         return 0.0 if self.scale is None else float(np.log(self.scale).sum())
 
-    def rows(self, data: Dataset, index: Any, dtype: Any) -> Array:
+    def rows(self, data: Dataset, index: Any, dtype: Any, rng: np.random.Generator | None = None) -> Array:
+        """Rows in these units; with `rng`, jittered for training."""
         if self.centre is None:
             return data.rows(index, dtype)
-        return np.asarray((data.rows(index) - self.centre) / self.scale, dtype)
+        x = np.asarray((data.rows(index) - self.centre) / self.scale, dtype)
+        if rng and self.jitter is not None:
+            (columns,) = self.jitter.nonzero()
+            x[:, columns] += self.jitter[columns] * rng.standard_normal((len(x), len(columns)), dtype)
+        return x
 
     def original(self, trained: Array) -> Array:
         """The float64 parameters of the same model in the data's own units."""

@@ -55,7 +55,7 @@ def save_trace(trace: Trace, path: Location, *, overwrite: bool = False) -> None
 def load_trace(path: Location, *, model: Model | None = None) -> Trace:
     """Read what `save_trace` wrote. A custom model's trace needs that `model`."""
     with read_archive(path, "trace", TRACE_VERSION) as (header, arrays):
-        model, steps = restore_model(header["model"], model, path), {name: arrays[name] for name in STEP_ARRAYS}
+        model, steps = (restore_model(header["model"], model, path), {name: arrays[name] for name in STEP_ARRAYS})
         if len({len(array) for array in steps.values()}) != 1:
             raise ValueError("its arrays differ in length")
         data = Dataset(arrays["rows"], header["divisor"], tuple(header["image_shape"] or ()) or None)

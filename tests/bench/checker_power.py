@@ -87,17 +87,13 @@ def edge(rng: Rng) -> Case:
 
 def offset(rng: Rng, hidden: bool) -> Case:
     case, shift, scale = smooth(rng), rng.choice([1e9, decades(rng, 3, 15)]), decades(rng, -1, 1)
-    return Case(
-        lambda x: scale * (case.f(x) + shift - hidden * shift), lambda x: scale * case.grad(x), case.point
-    )
+    return Case(lambda x: scale * (case.f(x) + shift - hidden * shift), lambda x: scale * case.grad(x), case.point)
 
 
 def oscillation(rng: Rng) -> Case:
     omega = rng.choice([decades(rng, 1, 10), 2 * np.pi * 2.0 ** rng.integers(3, 30)])
     height = rng.choice([1, 1 / omega])
-    return plus(
-        smooth(rng), lambda x: height * np.sin(omega * x), lambda x: height * omega * np.cos(omega * x)
-    )
+    return plus(smooth(rng), lambda x: height * np.sin(omega * x), lambda x: height * omega * np.cos(omega * x))
 
 
 def single(rng: Rng) -> Case:
@@ -177,9 +173,7 @@ def tally(family: str, cases: int, seed: int) -> Counter[tuple[str, str]]:
         right, index = check_gradient(f, grad, point), int(rng.integers(point.size))
         counts["right", right.verdict] += 1
         factor = rng.choice([-1, 0, 0.5, 2])
-        gross = (
-            planted(grad, index, factor) if abs(grad(point)[index]) > 1e-9 else planted(grad, index, shift=1)
-        )
+        gross = planted(grad, index, factor) if abs(grad(point)[index]) > 1e-9 else planted(grad, index, shift=1)
         counts["gross", check_gradient(f, gross, point).verdict] += 1
         if right:
             slight = planted(grad, index, shift=2 * right.resolution)
@@ -188,10 +182,7 @@ def tally(family: str, cases: int, seed: int) -> Counter[tuple[str, str]]:
 
 
 def print_power(cases: int, seed: int) -> None:
-    print(
-        "| Family | Right: pass / inconclusive / **fail** | Gross error: fail / inconclusive / **pass** ",
-        end="",
-    )
+    print("| Family | Right: pass / inconclusive / **fail** | Gross error: fail / inconclusive / **pass** ", end="")
     print("| Twice the resolution: found |\n|---|---|---|---|")
     order = "pass", "inconclusive", "fail"
     for family in FAMILIES:
@@ -206,9 +197,7 @@ def vae(data_dim: int, width: int, latent_dim: int, **options: Any) -> tuple[Any
     model, rng = mlp_vae(data_dim, latent_dim, hidden=(width,), **options), np.random.default_rng(0)
     x, eps = rng.integers(2, size=data_dim).astype(float), rng.normal(size=latent_dim)
     return model, Case(
-        lambda eta: estimate(model, eta, x, eps)[0],
-        lambda eta: estimate(model, eta, x, eps)[1],
-        model.init(rng),
+        lambda eta: estimate(model, eta, x, eps)[0], lambda eta: estimate(model, eta, x, eps)[1], model.init(rng)
     )
 
 
@@ -241,8 +230,7 @@ def print_small_vae() -> None:
     errors = [digit * 10.0**power for power in range(-13, 0) for digit in (1, 2, 5)]
     for name, accepts in checkers.items():
         found = [
-            errors[bisect(errors, False, key=lambda e: not accepts(planted(grad, index, 1 + e)))]
-            for index in indices
+            errors[bisect(errors, False, key=lambda e: not accepts(planted(grad, index, 1 + e)))] for index in indices
         ]
         print(f"| `{name}` |", *(f"{e:.0e} |" for e in found), f"{seconds(partial(accepts, grad), 5):.3f} |")
 

@@ -122,7 +122,13 @@ class Suspect:
         mean = self.linear(p, "encoder.mean", a)
         head = self.linear(p, "encoder.mean" if "heads-share-output" in has else "encoder.log_var", a)
         if "activation-on-head" in has:
-            f, where = self.pick((torch.relu, "both"), (torch.tanh, "mean"), (torch.sigmoid, "head"), (torch.relu, "head"), (torch.tanh, "both"))
+            f, where = self.pick(
+                (torch.relu, "both"),
+                (torch.tanh, "mean"),
+                (torch.sigmoid, "head"),
+                (torch.relu, "head"),
+                (torch.tanh, "both"),
+            )
             mean, head = mean if where == "head" else f(mean), head if where == "mean" else f(head)
         mean, head = self.record("mean", mean), self.record("log_var", head)
         sigma = {"log-variance": (head / 2).exp(), "log-sigma": head.exp(), "softplus": F.softplus(head)}[self.scale]

@@ -1,0 +1,5 @@
+"""python -m refvae"""
+
+from refvae.cli import main
+
+raise SystemExit(main())

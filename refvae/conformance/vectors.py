@@ -1,0 +1,90 @@
+"""Test vectors for other languages. notes/cases.md describes the format, and cases.schema.json defines it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from refvae.conformance.design import edge_cases, noise_like, ordinary_cases
+from refvae.conformance.evidence import VALUE, Evidence, Explanation
+from refvae.conformance.faults import options_for
+from refvae.conformance.limits import kinds_of_limit
+from refvae.conformance.variant import Case, Variant, evaluate
+from refvae.conformance.verify import case_shape
+from refvae.errors import InputError
+from refvae.estimators import applicable, estimate
+from refvae.inputs import count, generator
+from refvae.layout import Array, Seed
+from refvae.model import Model
+from refvae.oracle import oracle
+
+VERSION = 1
+MOST_PARAMETERS = 50_000
+STEPS = 4
+
+
+def _plain(value: Any) -> Any:
+    """Arrays as nested lists, in which `json` writes every number so that it reads back the same."""
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    return [*map(_plain, value)] if isinstance(value, list) else np.asarray(value).tolist()
+
+
+def _catches(evidence: Evidence) -> Iterator[str]:
+    """The faults that would change the value or the gradient of the evidence's one case."""
+    model, right = evidence.model, Explanation(variant=Variant(estimator=evidence.estimator))
+    options = [option for option in options_for(model, evidence.estimator) if option.review]
+    trials = [(option.name, right.adding(option).setting(noise_number=0.5)) for option in options]
+    if "analytic-kl" in applicable(model) and evidence.cases[0].eps.ndim == 2:  # these need the exact KL
+        trials += [
+            (o.name, right.setting(estimator="analytic-kl").adding(o)) for o in options if o.slot == "kl formula"
+        ]
+    weights = {
+        "likelihood-averaged": model.data_dim,
+        "kl-averaged": 1 / model.latent_dim,
+        "kl-weighted": 2,
+        "kl-sign": -1,
+    }
+    trials += [(name, right.setting(weight=weight)) for name, weight in weights.items()]
+    yield from (name for name, trial in trials if evidence.wrong_blocks(trial))
+    yield "kl-constant"
+    yield from ["gaussian-constant-dropped"] * (model.settings["likelihood"] == "gaussian")
+    yield from ["iwae-log-k-missing"] * (evidence.cases[0].eps.ndim == 3)
+
+
+def _case(model: Model, case: Case, estimator: str) -> dict[str, Any]:
+    h, G = estimate(model, model.pack(case.params), case.x, case.eps, estimator)
+    evidence = Evidence(model, [case], [{VALUE: np.array([h])} | model.unpack(G)], "float32", estimator)
+    catches = kinds_of_limit(case) if case.name.startswith("edge") else dict.fromkeys(_catches(evidence))
+    stages = evaluate(Variant(estimator=estimator), model, case).stages
+    return case._asdict() | {"catches": list(catches), "expected": stages | {"h": h, "G": model.unpack(G)}}
+
+
+def _trajectory(model: Model, case: Case, estimator: str, rng: np.random.Generator) -> dict[str, Any]:
+    indices, rates = rng.integers(len(case.x), size=STEPS), 2.0 ** -np.arange(7, 7 + STEPS)
+    eps: Array = noise_like(model, (STEPS, *case.eps.shape[:-2], model.latent_dim), rng)
+    trace = oracle(model, case.x, model.pack(case.params), rates, draws=(indices, eps), estimator=estimator)
+    return {
+        "name": f"from {case.name}",
+        "catches": ["update-sign", "gradients-accumulate"],
+        **{"params": case.params, "data": case.x, "indices": indices, "eps": eps, "rates": rates},
+        "expected": {"h": trace.h, "eta": [model.unpack(eta) for eta in trace.eta[1:]]},
+    }
+
+
+def make_cases(model: Model, estimator: str = "pathwise", rng: Seed = 0) -> dict[str, Any]:
+    """The cases that `verify` would run, and two short trajectories, as an object for `json`."""
+    if not model.settings:
+        raise InputError("portable cases need a model that mlp_vae made from shipped pieces")
+    count("the number of parameters, for portable cases,", model.layout.size, most=MOST_PARAMETERS)
+    rng = generator(rng)
+    cases = ordinary_cases(model, case_shape(model, estimator, None, None), rng)
+    edges = edge_cases(model, next(case for case in cases if case.name.startswith("cut")), Variant())
+    return {
+        "format": "refvae-cases",
+        "version": VERSION,
+        "model": model.settings,
+        "estimator": estimator,
+        "cases": [_plain(_case(model, case, estimator)) for case in (*cases, *edges)],
+        "trajectories": [_plain(_trajectory(model, case, estimator, rng)) for case in cases[:2]],
+    }
