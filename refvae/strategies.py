@@ -12,7 +12,7 @@ from hypothesis.extra.numpy import arrays
 from refvae.distributions import catalogue
 from refvae.distributions.gaussian import Gaussian
 from refvae.estimators import applicable
-from refvae.layout import Array, Arrays
+from refvae.layout import Array
 from refvae.mlp import mlp_vae
 from refvae.model import Model
 from refvae.networks import ACTIVATIONS
@@ -24,14 +24,15 @@ EDGES = {
 }
 
 
-def _numbers(low: float, high: float) -> st.SearchStrategy[float]:
-    """Three decimals at most, so that an example can be typed in."""
-    return st.floats(low, high).map(lambda number: round(number, 3) + 0.0)
+@st.composite
+def _arrays(draw: st.DrawFn, shape: tuple[int, ...], reach: float) -> Array:
+    """A short list of numbers within ±reach, repeated to fill the shape; or, before shrinking, all different ones.
 
-
-def _arrays(shape: tuple[int, ...], elements: st.SearchStrategy[float]) -> st.SearchStrategy[Array]:
-    """Every entry of a small array is drawn; most of a large one's are one value."""
-    return arrays(np.float64, shape, elements=elements, fill=st.nothing() if np.prod(shape) < 64 else None)
+    What is drawn does not depend on the shape, so sizes shrink without disturbing values.
+    """
+    seed, pool = draw(st.integers(0, 2**16)), draw(st.lists(st.floats(-reach, reach), min_size=1, max_size=8))
+    values = np.random.default_rng(seed).uniform(-reach, reach, shape) if seed % 4 else np.resize(pool, shape)
+    return values.round(3) + 0.0
 
 
 def _names(role: str, plainest: str) -> st.SearchStrategy[str]:
@@ -48,23 +49,26 @@ def models(draw: st.DrawFn, /, max_dim: int = 4, max_depth: int = 2, **fixed: An
         "hidden": st.lists(size, max_size=max_depth).map(tuple),
         "activation": st.sampled_from(list(ACTIVATIONS)),
         "likelihood": _names("likelihood", "bernoulli"),
+        "decoder_variance": st.sampled_from([1.0, 0.5, "shared", "head"]),
         "posterior": _names("posterior", "gaussian"),
         "prior": _names("prior", "standard"),
     }
     chosen = {name: draw(v) if isinstance(v, st.SearchStrategy) else v for name, v in (free | fixed).items()}
-    if chosen["likelihood"] == "gaussian" and "decoder_variance" not in chosen:
-        chosen["decoder_variance"] = draw(st.sampled_from([1.0, 0.5, "shared", "head"]))
+    if chosen["likelihood"] != "gaussian" and "decoder_variance" not in fixed:
+        del chosen["decoder_variance"]
     return mlp_vae(**chosen)
 
 
 @st.composite
 def parameters(draw: st.DrawFn, model: Model, extreme: bool = False) -> Array:
     """η in the model's domain, within [−1, 1]. If `extreme`, biases put logits, variances and units at edges."""
-    params: Arrays = {}
+    params = model.unpack(draw(_arrays((model.layout.size,), 1)))
+    edges = {key: draw(st.lists(st.sampled_from(EDGES[key]), min_size=1, max_size=3)) for key in EDGES if extreme}
     for name, block in model.layout.blocks.items():
-        edges = [edge for key, edge in EDGES.items() if extreme and key in name and not name.endswith("weight")]
-        elements = st.sampled_from(edges[0]).map(float) if edges else _numbers(-1, 1)
-        params[name] = draw(_arrays(block.shape, elements)) + block.mean
+        params[name] += block.mean
+        for key in edges:
+            if key in name and not name.endswith("weight"):
+                params[name][...] = np.resize(edges[key], block.shape)
     if extreme and isinstance(model.likelihood, Gaussian) and "decoder.log_var.weight" in params:
         params["decoder.log_var.weight"] *= 0  # z can be 1e9, and e^(weight × z) would overflow
     return draw(st.just(model.pack(params)).filter(lambda _: not model.domain or model.domain(params)))
@@ -74,13 +78,14 @@ def parameters(draw: st.DrawFn, model: Model, extreme: bool = False) -> Array:
 def data(draw: st.DrawFn, model: Model, max_rows: int = 3) -> Array:
     """Rows (N, D) on which the likelihood is normalised."""
     low, high = np.clip(model.likelihood.support, -3, 3).tolist()
-    elements = _numbers(low, high).map(lambda x: float(round(x)) if model.likelihood.discrete else x)
-    return draw(_arrays((draw(st.integers(1, max_rows)), model.data_dim), elements))
+    x = draw(_arrays((draw(st.integers(1, max_rows)), model.data_dim), high - max(low, 0)))
+    x = (x if low < 0 else low + np.abs(x)).clip(low, high)
+    return x.round() if model.likelihood.discrete else x
 
 
 def noise(model: Model, shape: tuple[int, ...] = ()) -> st.SearchStrategy[Array]:
     """ε (*shape, K) from the bulk of the base law."""
-    return _arrays((*shape, model.latent_dim), _numbers(-3, 3)).map(model.posterior.base.from_normal)
+    return _arrays((*shape, model.latent_dim), 3).map(model.posterior.base.from_normal)
 
 
 def draws(model: Model, rows: int, steps: int) -> st.SearchStrategy[tuple[Array, Array]]:

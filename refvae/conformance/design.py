@@ -93,15 +93,15 @@ def ordinary_cases(model: Model, shape: tuple[int, ...], rng: np.random.Generato
     return [*cases, *alike, *(_with_decoder(model, c, f"cut {c.name}", rng, True) for c in cases[:2] + alike)]
 
 
-def edge_cases(model: Model, cut: Case, variant: Variant) -> Iterator[Case]:
+def edge_cases(cut: Case, variant: Variant) -> Iterator[Case]:
     """A cut case with one head held at each edge, as the variant reads that head."""
     for layer, edges, scale in (
         ("decoder.logits", LOGIT_EDGES, None),
         ("encoder.log_var", LOG_VAR_EDGES, variant.scale),
         ("decoder.log_var", LOG_VAR_EDGES[:2], variant.output_scale),
     ):
-        weight, bias = f"{layer}.weight", f"{layer}.bias"
-        for edge in edges if weight in model.layout.blocks else ():
+        own = {name: block for name, block in cut.params.items() if name.startswith(layer)}
+        for edge in edges if own else ():
             raw = parts.write_scale(scale, edge) if scale else edge
-            held = {weight: 0 * cut.params[weight], bias: _single(np.full_like(cut.params[bias], raw))}
+            held = {name: _single(np.full_like(p, 0 if name.endswith("weight") else raw)) for name, p in own.items()}
             yield cut._replace(name=f"edge {layer} {edge}", params=cut.params | held)

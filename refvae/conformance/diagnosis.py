@@ -170,7 +170,7 @@ class Diagnosis:
 
     @np.errstate(all="ignore")
     def _agreed(self, trial: Explanation) -> tuple[float, Explanation]:
-        """The trial with the block's factor that suits the others best, and a score: the fewer wrong digits, the lower."""
+        """A score, the lower the fewer digits are wrong; and the trial, with the block's factor that scores best."""
         observed, sizes, is_value = self.evidence.target(
             view := View(self.evidence.whole.cases[:2], self.evidence.whole.blocks)
         )

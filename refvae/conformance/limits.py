@@ -68,7 +68,8 @@ def limits_at(evidence: Evidence, right: Explanation, edges: list[tuple[Case, Ar
             continue
         else:  # a clamp passes no gradient, and the exact KL has no z − μ
             kinds = kinds_of_limit(case)
-            kind = kinds[0 if exact.variant.estimator != "analytic-kl" and seen[f"{layer}.bias"].any() else -2]
+            flows = any(block.any() for name, block in seen.items() if name.startswith(layer))
+            kind = kinds[0 if flows and exact.variant.estimator != "analytic-kl" else -2]
         found.setdefault(kind, f"{LIMITS[kind]} at {layer} = {edge}.")
     return found
 

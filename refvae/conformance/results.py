@@ -72,6 +72,8 @@ def _first_stage(evidence: Evidence, right: Explanation, answers: list[Node]) ->
         stages = evaluate(right.variant, evidence.model, case).stages
         if "log_q" not in stages:
             stages = evaluate(replace(right.variant, estimator="pathwise"), evidence.model, case).stages | stages
+        if unknown := answer.value.keys() - {"name", "h", "G", *stages}:
+            raise InputError(f"{answer.place} has the key {min(unknown)!r}; the stages are {', '.join(stages)}")
         for rank, (name, expected) in enumerate(stages.items()):
             if name in answer.value:
                 expected = expected + right.variant.constant * (name in ("log_likelihood", "row_h"))
@@ -127,12 +129,14 @@ def verify_results(
         raise InputError("the cases are not all there: write them again with `refvae cases`")
     expect = expectations(expect, estimator, model.settings["decoder_mean"])
 
+    found = right = Explanation().setting(estimator=estimator, weight=beta)  # unless its conventions are certain
     if all(np.isfinite(block).all() for seen in evidence.observed for block in seen.values()):
         report, reading = review(Diagnosis(evidence, options_for(model, estimator)), expect)
-        found, right = reading.explanation, reading.mended
+        found = reading.explanation
+        if report.kl_weight is not None:
+            right = reading.mended
     else:
         report = VerifyReport("fail", "some results are not finite at ordinary weights.")
-        found = right = Explanation().setting(estimator=estimator)
     if report:
         limits = limits_at(evidence, found, list(zip(questions[n:], observed[n:], strict=True)))
         report = replace(report, limits=report.limits | limits)

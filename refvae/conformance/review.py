@@ -30,7 +30,7 @@ class VerifyReport(Report):
     conventions: dict[str, Any] = field(default_factory=dict)
     limits: dict[str, str] = field(default_factory=dict)  # an id, and where the candidate stops being right
     blocks: list[str] = field(default_factory=list)  # the gradient blocks, and "value", that are off
-    terms: list[str] = field(default_factory=list)  # "likelihood", "kl" or "sample": where the error lies
+    terms: list[str] = field(default_factory=list)  # where the error lies: "likelihood", "kl", "sample", "encoder"
     kl_weight: float | None = None
     unseen: list[str] = field(default_factory=list)  # faults that this evidence could not have shown
     stage: str | None = None  # the first intermediate result that differs, if they were given
@@ -164,35 +164,35 @@ def _place(evidence: Evidence, right: Explanation) -> tuple[list[str], list[str]
     errors, tolerance, model = evidence.errors(right), evidence.tolerance(right.variant), evidence.model
     wrong = [name for name, error in errors.items() if error.max() > tolerance]
     cut, terms = evidence.named("cut"), set()
-    for name in set(wrong) - {VALUE} if cut else ():
-        alone = errors[name][cut].max() > tolerance
-        if name not in model.decoder.blocks:
-            terms.add("kl" if alone else "path")
-        elif alone and model.unpack(model.pack(evidence.cases[cut[0]].params))[name].any():
+    heads = [name for name in wrong if name != VALUE and "hidden" not in name]
+    in_decoder = [name for name in wrong if name in model.decoder.blocks]
+    if cut and in_decoder:
+        outputs = [name for name in heads if name in in_decoder]
+        terms.add("sample" if outputs and all(errors[n][cut].max() <= tolerance for n in outputs) else "likelihood")
+    for name in set(wrong) - {VALUE, *in_decoder} if cut else ():
+        if not set(heads) - set(in_decoder):
+            terms.add("encoder")
+        elif errors[name][cut].max() > tolerance:
+            terms.add("kl")
+        elif name in heads and not in_decoder:
             terms.add("likelihood")
-        else:
-            terms.add("sample")
-    if VALUE in wrong and cut and not terms & {"likelihood", "sample"}:
+    if VALUE in wrong and cut and not in_decoder:  # case 0 and the first cut case share their KL
         a, b = (
             evidence.observed[i][VALUE][0] / right.factor - evidence.outcome(right.variant, i).value
             for i in (0, cut[0])
         )
         terms.add("kl" if abs(a - b) <= 2 * tolerance * evidence.outcome(right.variant, 0).size else "likelihood")
-    decoder_right = not any(name in model.decoder.blocks for name in wrong)
-    if "likelihood" in terms or "sample" in terms:
-        terms -= {"path", "sample"} if "likelihood" in terms else {"path"}
     places = {
-        "likelihood": "the likelihood term",
-        "sample": "the sample z, or in how the likelihood's decoder reads it",
-        "path": "the likelihood term's gradient on its way through z to the encoder",
-        "kl": "the KL term, or in the encoder's own backward pass" if VALUE not in wrong else "the KL term",
+        "likelihood": "the likelihood term"
+        + "'s gradient on its way to the encoder" * (not in_decoder and VALUE not in wrong),
+        "sample": "the sample z, or the decoder's use of it",
+        "kl": "the KL term" + ", or the heads' own backward pass" * (VALUE not in wrong),
+        "encoder": "the encoder's backward pass: both terms reach its heads intact",
     }
-    sentences = [f"The error lies in {' and in '.join(places[term] for term in places if term in terms)}."] * bool(
-        terms
-    )
-    if decoder_right and not terms & {"likelihood", "path"}:
+    sentences = [f"The error lies in {' and in '.join(places[t] for t in places if t in terms)}."] * bool(terms)
+    if not in_decoder and "likelihood" not in terms:
         sentences.append("The likelihood and its gradient are right." if cut else "The likelihood's gradient is right.")
-    return wrong, sorted({"likelihood" if term == "path" else term for term in terms}), sentences
+    return wrong, sorted(terms), sentences
 
 
 def _sizes(evidence: Evidence, right: Explanation, wrong: list[str]) -> Iterator[str]:

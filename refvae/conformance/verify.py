@@ -112,7 +112,7 @@ def _examine(
         ):
             report = report.failing(IGNORES, "noise-ignored")
     if report.verdict == "pass":
-        edges = edge_cases(model, cases[evidence.named("cut")[0]], reading.explanation.variant)
+        edges = edge_cases(cases[evidence.named("cut")[0]], reading.explanation.variant)
         limits = limits_at(evidence, reading.explanation, [(case, _attempt(caller, case)) for case in edges])
         report = replace(report, limits=report.limits | limits)
     return report

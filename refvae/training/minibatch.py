@@ -86,7 +86,9 @@ class Minibatches:
             results = lanes.run(differentiate)
             h = sum(total for total, _ in results) / settings.batch_size
             if careful or not math.isfinite(h):
-                require_finite_step(model, h, np.sum([model.layout.total(grads) for _, grads in results], 0))
+                with np.errstate(all="ignore"):
+                    G = np.sum([model.layout.total(grads, settings.dtype) for _, grads in results], 0)
+                require_finite_step(model, h, G)
             lanes.run(update)
             if careful or model.domain:
                 self.require_sound(state)

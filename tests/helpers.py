@@ -1,0 +1,101 @@
+"""Small models, and custom pieces written as a user would write them."""
+
+import numpy as np
+
+import refvae
+from refvae.distributions import BaseLaw, Density, Draw, Family
+from refvae.layout import Block
+
+
+def problem(seed=0, rows=3, spread=0.5, data_dim=3, latent_dim=2, hidden=(4,), **options):
+    """A model with random parameters, data and noise."""
+    model, rng = refvae.mlp_vae(data_dim, latent_dim, hidden, **options), np.random.default_rng(seed)
+    eta = model.init(rng) * 0.5 + spread * rng.normal(size=model.layout.size)
+    x = rng.random((rows, data_dim))
+    eps = model.posterior.base.sample(rng, (rows, latent_dim))
+    return model, eta, x.round() if model.likelihood.discrete else x, eps
+
+
+def assert_close(actual, expected, tolerance=1e-12):
+    """Within a share of the largest entry expected."""
+    assert np.shape(actual) == np.shape(expected)
+    assert np.abs(np.subtract(actual, expected)).max() <= tolerance * np.abs(expected).max()
+
+
+class Exponential(Density):
+    """A prior on z > 0 with the log rate as its parameter. Its pullback sums over the rows, which is allowed."""
+
+    support = (0.0, np.inf)
+
+    def heads(self, dim):
+        return {"log_rate": Block((dim,))}
+
+    def log_density(self, x, heads):
+        rate = np.exp(heads["log_rate"])
+
+        def pullback(w):
+            return {"x": -w * rate, "log_rate": (w * (1 - rate * x)).reshape(-1, len(rate)).sum(0)}
+
+        return (heads["log_rate"] - rate * x).sum(-1), pullback
+
+    def sample(self, rng, shape, heads):
+        return rng.exponential(np.exp(-heads["log_rate"]), shape)
+
+
+class UnitInterval(BaseLaw):
+    def from_normal(self, t):
+        from scipy.special import ndtr
+
+        return ndtr(t)
+
+    def is_null(self, eps):
+        return (eps == 0).any(-1)
+
+
+class InverseCdfExponential(Family):
+    """z = −scale × log ε, which has no value at ε = 0."""
+
+    base = UnitInterval()
+
+    def heads(self, dim):
+        return {"log_scale": dim}
+
+    def draw(self, eps, heads):
+        scale = np.exp(heads["log_scale"])
+        z = -scale * np.log(eps)
+        log_q = (np.log(eps) - heads["log_scale"]).sum(-1)
+        return Draw(z, log_q, lambda d_z, w: {"log_scale": d_z * z - w}, lambda: -1 / scale + 0 * z)
+
+
+def exponential_model(width=4):
+    return refvae.mlp_vae(3, 2, (width,), prior=Exponential(), posterior=InverseCdfExponential())
+
+
+class SigmaFamily(Family):
+    """z = mean + σ ε, with σ itself as the parameter."""
+
+    base = refvae.distributions.gaussian.Normal()
+
+    def heads(self, dim):
+        return {"mean": dim, "sigma": Block((dim,), mean=1.0)}
+
+    def draw(self, eps, heads):
+        sigma = heads["sigma"]
+        log_q = (-0.5 * eps**2 - np.log(sigma) - 0.5 * np.log(2 * np.pi)).sum(-1)
+        z = heads["mean"] + sigma * eps
+        return Draw(z, log_q, lambda d_z, w: {"mean": d_z, "sigma": d_z * eps - w / sigma}, lambda: -eps / sigma)
+
+
+def sigma_model(data_dim=3, width=4):
+    """Put together without mlp_vae, on the domain σ > 0."""
+    family, likelihood = SigmaFamily(), refvae.distributions.bernoulli.Bernoulli()
+    return refvae.Model(
+        data_dim=data_dim,
+        latent_dim=2,
+        prior=refvae.distributions.gaussian.StandardGaussian(),
+        likelihood=likelihood,
+        posterior=family,
+        decoder=refvae.mlp("decoder", [2, width], likelihood.heads(data_dim)),
+        encoder=refvae.mlp("encoder", [data_dim, width], family.heads(2), reads_data=True),
+        domain=lambda params: (params["encoder.sigma"] > 0).all(),
+    )

@@ -1,0 +1,56 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+import refvae
+from refvae import hypotheses as names
+from refvae.networks import ACTIVATIONS
+from tests.helpers import exponential_model, problem, sigma_model
+
+HEAVY = {"posterior": "logistic", "likelihood": "gaussian"}
+MOMENTS = {names.INTEGRABLE, names.DOMINATED, names.SECOND_MOMENT}
+
+
+def having(status, report):
+    return {name for name, finding in report.conditions.items() if finding.status == status}
+
+
+@pytest.mark.parametrize(
+    ("options", "failing"),
+    [
+        *(({"activation": name}, {names.SMOOTH} if name == "relu" else set()) for name in ACTIVATIONS),
+        ({"activation": "relu", "hidden": ()}, set()),
+        (HEAVY, set()),
+        (HEAVY | {"activation": "sigmoid"}, set()),
+        (HEAVY | {"hidden": (), "decoder_variance": "shared"}, set()),
+        (HEAVY | {"hidden": ()}, MOMENTS),
+        (HEAVY | {"activation": "softplus"}, MOMENTS),
+        (HEAVY | {"activation": "relu"}, MOMENTS | {names.SMOOTH}),
+    ],
+)
+def test_shipped_models(options, failing):
+    model, _, x, _ = problem(**options)
+    report = refvae.check_hypotheses(model, x)
+    assert (having("fails", report), having("probed", report)) == (failing, set())
+    assert report.verdict == ("fail" if failing else "pass")
+
+
+def test_grey_pixels_need_the_continuous_bernoulli():
+    for likelihood, failing in (("bernoulli", {names.EVIDENCE}), ("continuous-bernoulli", set())):
+        assert having("fails", refvae.check_hypotheses(problem(likelihood=likelihood)[0], [[0, 0.5, 1]])) == failing
+
+
+@pytest.mark.parametrize("model", [exponential_model(), sigma_model()])
+def test_a_probe_is_never_called_a_proof(model):
+    report = refvae.check_hypotheses(model, [[0, 1, 1]])
+    assert report.verdict == "inconclusive"
+    assert having("by construction", report) <= {names.OPEN}
+
+
+def test_the_probe_finds_an_infinite_elbo():
+    model = dataclasses.replace(refvae.mlp_vae(1, 1, (), **HEAVY))  # no longer known to be made of shipped pieces
+    eta = np.zeros(model.layout.size)
+    for slope, failing in ((0.2, set()), (1.5, MOMENTS)):
+        model.unpack(eta)["decoder.log_var.weight"][:] = slope
+        assert having("fails", refvae.check_hypotheses(model, [[1.0]], eta)) == failing

@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import refvae
+from refvae import lanes, strategies
+from tests.helpers import exponential_model, problem
+
+
+def assert_moments(model, eta, x, draws=7, estimator="pathwise", tolerance=1e-10):
+    """Against the gradients of the very draws that the oracle makes."""
+    moments = refvae.gradient_moments(model, eta, x, draws, estimator, rng=3)
+    trace = refvae.oracle(model, x, eta, np.full(draws, 1e-300), rng=3, estimator=estimator)
+    G = np.array([refvae.estimate(model, eta, trace.x(t), trace.eps[t], estimator)[1] for t in range(draws)])
+    rounding = 1e-14 * (1 + np.abs(G).max())
+    assert np.abs(moments.mean - G.mean(0)).max() <= rounding
+    assert (
+        np.abs(moments.variance - G.var(0, ddof=1)) <= tolerance * G.var(0) + rounding * (G.std(0) + rounding)
+    ).all()
+    return moments, G
+
+
+@given(strategies.problems(), st.data())
+def test_they_are_those_of_the_gradients_one_by_one(case, data):
+    assert_moments(*case[:3], estimator=data.draw(strategies.estimators(case.model)))
+
+
+def test_many_chunks_in_two_lanes(monkeypatch):
+    monkeypatch.setattr(lanes, "WORTHWHILE", 0)
+    assert_moments(*problem()[:3], draws=330, estimator="dreg")
+
+
+def test_a_piece_that_sums_over_rows_takes_the_plain_route():
+    model = exponential_model()
+    assert_moments(model, model.init(0), np.eye(3))
+
+
+def test_a_tiny_variance_is_not_lost_to_cancellation():
+    model, eta, x, _ = problem(rows=1)
+    model.unpack(eta)["encoder.log_var.bias"][:] = -40
+    moments, G = assert_moments(model, eta, x, 50)
+    block = model.layout.slices["decoder.logits.weight"]
+    assert np.allclose(moments.variance[block], G.var(0, ddof=1)[block], rtol=1e-5, atol=0)
+    assert not np.allclose((G**2).mean(0)[block] - G.mean(0)[block] ** 2, G.var(0)[block], rtol=0.5, atol=0)
+
+
+def test_one_draw_has_no_variance():
+    with pytest.raises(refvae.InputError, match="draws is 1"):
+        refvae.gradient_moments(*problem()[:3], 1)

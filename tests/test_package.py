@@ -1,0 +1,37 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import refvae
+
+ROOT = Path(refvae.__file__).parent
+# A module imports only from its own line and those below it.
+LAYERS = [
+    "__main__ cli plots",
+    "adapters conformance strategies contract hypotheses",
+    "training evaluation latents moments",
+    "oracle trace exact",
+    "estimators arguments mlp",
+    "model",
+    "distributions",
+    "networks data",
+    "checker differences optimizers dataset files inputs lanes layout report special errors",
+]
+RANK = {name: rank for rank, line in enumerate(LAYERS) for name in line.split()}
+
+
+def test_imports_point_one_way():
+    for path in set(ROOT.rglob("*.py")) - {ROOT / "__init__.py"}:
+        own = path.relative_to(ROOT).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("refvae."):
+                other = node.module.split(".")[1]
+                assert RANK[other] >= RANK[own], f"{path} imports {other}"
+                assert (own, other) != ("conformance", "training")
+
+
+def test_importing_loads_no_extra_and_not_even_scipy():
+    code = "import sys, refvae.cli; print(*{name.split('.')[0] for name in sys.modules})"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"torch", "jax", "matplotlib", "hypothesis", "mpmath", "pytest", "scipy", "pooch"} & set(loaded)
