@@ -140,12 +140,15 @@ class Diagnosis:
         return None
 
     def explanations(self) -> list[Explanation]:
-        """All the exact explanations with the fewest faults; none if the candidate matches no variant."""
+        """Exact explanations, all those with the fewest faults among them; none if no variant matches."""
+        found: list[Explanation] = []
         for faults in range(MOST_FAULTS + 1):
-            found = [e for rough in self.survivors(len(STAGES) - 1, faults) for e in _settle(self.evidence, rough)]
-            if found:
-                return found
-        return []
+            found += [e for rough in self.survivors(len(STAGES) - 1, faults) for e in _settle(self.evidence, rough)]
+            # A changed weight or constant is a fault too, and one more option may do the work of both.
+            simple = any(e.variant.weight == self.evidence.beta or not e.variant.constant for e in found)
+            if simple or (faults and self.survivors(len(STAGES) - 1, faults - 1)):
+                break
+        return found
 
     def nearest(self) -> Explanation:
         """For a candidate that matches nothing: the variant that leaves the fewest blocks wrong.
@@ -158,8 +161,7 @@ class Diagnosis:
             for faults in range(MOST_FAULTS + 1):
                 fits = [
                     fit_numbers(evidence, e, wide, _fitted(e), 0, False)
-                    for e in self.survivors(stage, faults)
-                    if all(view)
+                    for e in self.survivors(stage, faults) * all(view)
                 ]
                 if exact := [e for e, miss in fits if not faults or miss < evidence.tolerance(e.variant)]:
                     start, done = exact, stage + 1
@@ -170,17 +172,16 @@ class Diagnosis:
 
     @np.errstate(all="ignore")
     def _agreed(self, trial: Explanation) -> tuple[float, Explanation]:
-        """A score, the lower the fewer digits are wrong; and the trial, with the block's factor that scores best."""
-        observed, sizes, is_value = self.evidence.target(
-            view := View(self.evidence.whole.cases[:2], self.evidence.whole.blocks)
-        )
-        predicted = self.evidence.predicted(trial.variant, view)
-        weights = 1 / np.unique(sizes, return_counts=True)[1][np.unique(sizes, return_inverse=True)[1]]
-        ratios = (observed / predicted)[np.abs(observed) == sizes]
+        """A score, the lower the fewer digits are wrong; and the trial, with the factor that scores best."""
+        observed, sizes, is_value = self.evidence.target(self.evidence.whole)
+        predicted = self.evidence.predicted(trial.variant, self.evidence.whole)
+        _, block, lengths = np.unique(sizes, return_inverse=True, return_counts=True)
+        ratios = np.sort(observed / predicted)  # the true factor is one that several entries agree on
+        ratios = np.append(ratios[np.argsort(np.abs(np.diff(ratios) / ratios[1:]))[:10]], trial.factor)
         floor, scores = self.evidence.tolerance(trial.variant), []
         for factor in ratios[np.isfinite(ratios) & (ratios != 0)].tolist() or [1.0]:
             digits = np.log(np.clip(np.nan_to_num(np.abs(observed - factor * predicted) / sizes, nan=1), floor, 1))
-            scores.append((float(digits @ (weights * (1 + is_value))), factor))
+            scores.append((float(digits @ ((1 + is_value) / lengths[block])), factor))
         return min(scores)[0], trial._replace(factor=min(scores)[1])
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from refvae.conformance import parts
+from refvae.distributions.base import LogDensity
 from refvae.distributions.gaussian import GaussianFamily
 from refvae.estimators import ESTIMATORS
 from refvae.layout import Array, Arrays, Gradients
@@ -78,7 +79,7 @@ def read_encoder(v: Variant, raw: Arrays) -> tuple[Arrays, Callable[[Arrays], Ar
     return raw | {"mean": mean, "log_var": log_var}, pullback
 
 
-def _log_likelihood(v: Variant, model: Model, x: Array, raw: Arrays) -> tuple[Array, Callable[[Array], Arrays]]:
+def log_likelihood(v: Variant, model: Model, x: Array, raw: Arrays) -> LogDensity:
     heads, slopes = dict(raw), {}
     for name in raw.keys() & {"logits", "mean"}:
         heads[name], slopes[name] = parts.activate(v.on_output, raw[name])
@@ -97,16 +98,10 @@ def _powered(heads: Arrays, power: float) -> Arrays:
 
 
 @np.errstate(all="ignore")
-def evaluate(
-    v: Variant,
-    model: Model,
-    case: Case,
-    recorded_z: Array | None = None,
-    at_z: Callable[[Array, Gradients], Array] = lambda d_z, grads: d_z,
-) -> Outcome:
+def evaluate(v: Variant, model: Model, case: Case, recorded: tuple[Array, Array, LogDensity] | None = None) -> Outcome:
     """The mean over rows of the variant's objective, and its gradient.
 
-    For a recorded step, `recorded_z` is what the densities saw, and `at_z` supplies the total derivative in z.
+    `recorded` takes the place of the decoder: z as the densities saw it, the total derivative in z, and log d.
     """
     _, params, x, eps = case
     estimator, family = ESTIMATORS[v.estimator], model.posterior
@@ -114,9 +109,9 @@ def evaluate(
     heads, pull_heads = read_encoder(v, raw)
     noise = v.noise(eps, v.noise_number)
     draw = family.draw(noise, _powered(heads, v.sampler_power))
-    z = draw.z if recorded_z is None else recorded_z
+    z = recorded[0] if recorded else draw.z
     decoded, pull_decoder = model.decoder(params, z)
-    log_d, pull_likelihood = _log_likelihood(v, model, x, decoded)
+    log_d, pull_likelihood = recorded[2] if recorded else log_likelihood(v, model, x, decoded)
     stages = {name: head for name, head in raw.items() if head.ndim > 1} | {"z": draw.z}
     stages |= {name if name == "logits" else f"x_{name}": head for name, head in decoded.items() if head.ndim > 1}
     stages["log_likelihood"] = log_d
@@ -154,7 +149,9 @@ def evaluate(
         d_z = a * (d_z + v.prior_flows * pull_prior(w_kl, grads)) + through_z
         d_z = d_z if c is None else d_z + c * w_kl * score()
     d_heads = _add(_powered(d_heads, v.kl_power), {"log_var": -v.kl_shift * w_kl} if v.kl_shift else {})
-    d_heads = _add(d_heads, _powered(draw.pullback(v.z_flows * at_z(d_z, grads), 0 * w), v.sampler_power))
+    d_heads = _add(
+        d_heads, _powered(draw.pullback(v.z_flows * (recorded[1] if recorded else d_z), 0 * w), v.sampler_power)
+    )
     pull_encoder({name: d.sum(0) if estimator.bound else d for name, d in pull_heads(d_heads).items()}, grads)
     size = float(np.mean(np.abs(log_d) + x.shape[-1] + abs(v.weight) * size))
     return Outcome(float(value) * v.temperature + v.constant, size, grads, stages)
