@@ -55,8 +55,10 @@ def checked_data(model: Model, data: Data, argument: str = "data") -> Dataset:
         raise InputError(f"{argument} is empty: it has shape {shape}")
     if len(shape) != 2 or shape[1] != model.data_dim:
         raise InputError(f"{argument} has shape {shape}; it has to be (N, {model.data_dim}), a row an example")
-    for span in data.spans():
-        require_support(argument, data.rows(span), model.likelihood.support, span.start)
+    (low, high), extremes = model.likelihood.support, np.array([data.stored.min(), data.stored.max()]) / data.divisor
+    if not (np.isfinite(extremes).all() and low <= extremes[0] and extremes[1] <= high):
+        for span in data.spans():
+            require_support(argument, data.rows(span), (low, high), span.start)
     return data
 
 

@@ -31,8 +31,13 @@ def _within(error: Any, bound: float, what: str) -> Report:
     return Report("pass" if np.max(error) <= bound else "fail", f"{what} is {np.max(error):.1e}")
 
 
-def _derivatives(piece: Piece, inputs: Arrays, by_row: set[str], rng: np.random.Generator) -> Iterator[Clause]:
-    """The pullback against finite differences, and a batch against its rows one at a time and with an axis more."""
+def _derivatives(
+    piece: Piece, inputs: Arrays, by_row: set[str], exempt: str, rng: np.random.Generator
+) -> Iterator[Clause]:
+    """The pullback against finite differences, and a batch against its rows one at a time and with an axis more.
+
+    Only the input named `exempt` may go without a derivative.
+    """
     layout = Layout({name: Block(value.shape) for name, value in inputs.items()})
     outputs = piece(inputs)[0]
     weights = [rng.normal(size=(*value.shape, 1)[:2]) for value in outputs]
@@ -45,11 +50,11 @@ def _derivatives(piece: Piece, inputs: Arrays, by_row: set[str], rng: np.random.
     def gradient(flat: Array) -> Array:
         return varied.total(piece(inputs | varied.unpack(flat))[1](*weights))
 
-    start = varied.pack({name: inputs[name] for name in varied.blocks})
-    missing = inputs.keys() - varied.blocks.keys() - {"x", "eps"}
+    missing = inputs.keys() - varied.blocks.keys() - {exempt}
     if missing:
         yield "gradient", Report("fail", f"the pullback gives nothing for {', '.join(sorted(missing))}")
         return
+    start = varied.pack({name: inputs[name] for name in varied.blocks})
     yield "gradient", check_gradient(value, gradient, start, model=SimpleNamespace(layout=varied))
 
     errors, whole = [], varied.unpack(gradient(start))
@@ -104,7 +109,7 @@ def _density(density: Density, dim: int, one: Arrays, many: Arrays, rng: np.rand
         return [value], pullback
 
     x = density.sample(rng, (ROWS, dim), one | many)
-    yield from _derivatives(piece, one | many | {"x": x}, {"x", *many}, rng)
+    yield from _derivatives(piece, one | many | {"x": x}, {"x", *many}, "x" if many else "", rng)  # a prior needs it
     totals = []
     for n in (201, 300):
         nodes, cells = _nodes(density, dim, n)
@@ -126,7 +131,9 @@ def _family(family: Family, dim: int, one: Arrays, many: Arrays, rng: np.random.
         draw = family.draw(family.base.from_normal(t), one)
         return np.column_stack([draw.z, draw.log_q])
 
-    yield from _derivatives(piece, one | many | {"eps": family.base.sample(rng, (ROWS, dim))}, {"eps", *many}, rng)
+    yield from _derivatives(
+        piece, one | many | {"eps": family.base.sample(rng, (ROWS, dim))}, {"eps", *many}, "eps", rng
+    )
 
     # z is a function of a standard normal t, so its density has to be N(t) / |det ∂z/∂t|.
     t = _lattice(np.arange(-5.55, 5.6, 0.1), dim)
@@ -151,7 +158,7 @@ def _family(family: Family, dim: int, one: Arrays, many: Arrays, rng: np.random.
             return [value], lambda w: pullback(w)[0] | {f"prior.{n}": d for n, d in pullback(w)[1].items()}
 
         inputs = one | many | {f"prior.{name}": value for name, value in prior.items()}
-        yield from ((f"KL {name}", report) for name, report in _derivatives(kl, inputs, {*many}, rng) if many)
+        yield from ((f"KL {name}", report) for name, report in _derivatives(kl, inputs, {*many}, "", rng) if many)
 
 
 def _layer(layer: Layer, dim: int, given: Arrays, rng: np.random.Generator) -> Iterator[Clause]:
@@ -167,7 +174,7 @@ def _layer(layer: Layer, dim: int, given: Arrays, rng: np.random.Generator) -> I
         return [np.broadcast_to(h, inputs["x"].shape[:-1] + h.shape[-1:]) for h in heads.values()], pullback
 
     params = _example(dict(layer.blocks), given, rng)
-    yield from _derivatives(piece, params | {"x": rng.normal(size=(ROWS, dim))}, {"x"}, rng)
+    yield from _derivatives(piece, params | {"x": rng.normal(size=(ROWS, dim))}, {"x"}, "x", rng)
 
 
 def _example(shapes: HeadShapes, given: Arrays, rng: np.random.Generator) -> Arrays:

@@ -122,17 +122,19 @@ def log_evidence(
     but a row gets one set of bits, so the standard error is then at least that across rows.
     """
     params, data = model.unpack(checked_eta(model, eta)), checked_data(model, data)
-    draws, bits = count("draws", draws, 2, 10**7), binarize and needs_bits(model, data)
+    draws, bits = count("draws", draws, 1 + (len(data) == 1), 10**7), binarize and needs_bits(model, data)
 
     def moments(x: Array, rng: np.random.Generator) -> Array:
         log_d, kl = sampled_terms(model, params, as_bits(x, rng) if bits else x, draws, rng)
         h = np.sort(log_d - kl, axis=0)
+        if draws == 1:
+            return np.vstack([h, 0 * h])
         others = h[-2] + np.log(np.exp(h[:-1] - h[-2]).sum(0))
         total = np.logaddexp(others, h[-1])
         left_out = np.vstack([np.log1p(-np.exp(h[:-1] - total)), others - total])
         return np.array([total - math.log(draws), (draws - 1) * left_out.var(0)])
 
     values, variances = _over_rows(model, data, draws, rng, moments)
-    if bits and len(values) > 1:
+    if (bits or draws == 1) and len(values) > 1:
         variances = np.maximum(variances, values.var(ddof=1))
     return _estimate(values, variances, bits)

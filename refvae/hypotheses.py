@@ -88,10 +88,12 @@ def _probes(model: Model, eta: Array, data: Dataset, rng: np.random.Generator) -
             continue
 
     def tail(size: Array) -> Finding:
-        mass = np.log(size.max(0)) - radii**2 / 2
-        if np.isfinite(mass).all() and mass[-1] < mass[-2]:
+        slopes = np.diff(np.log(size.max(0)) - radii**2 / 2) / np.diff(radii)
+        if slopes[-1] < 0:
             return Finding("probed", f"the integrand is falling at 8 standard deviations, on {len(x)} rays")
-        return Finding("fails", "a probe found the integrand rising, or not finite, in the tails of ε")
+        if np.inf > slopes[-1] > slopes[-2] > 0:
+            return Finding("fails", "a probe found the integrand rising ever faster in the tails of ε")
+        return Finding("probed", "in doubt: the integrand has not begun to fall by 8 standard deviations")
 
     def finding(holds: bool, seen: str) -> Finding:
         return Finding("probed", seen) if holds else Finding("fails", f"a probe found that it is untrue that {seen}")

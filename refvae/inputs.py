@@ -71,11 +71,9 @@ def require_entries(
 
 def require_support(argument: str, x: Array, support: tuple[float, float], first_row: int = 0) -> None:
     low, high = support
-    least, most = x.min(), x.max()
-    if not (np.isfinite(least) and np.isfinite(most) and low <= least and most <= high):
-        require_entries(argument, x, np.isfinite, "finite", first_row)
-        demand = f"in the likelihood's support [{low:g}, {high:g}]: scale it, or choose another likelihood"
-        require_entries(argument, x, lambda x: (low <= x) & (x <= high), demand, first_row)
+    require_entries(argument, x, np.isfinite, "finite", first_row)
+    demand = f"in the likelihood's support [{low:g}, {high:g}]: scale it, or choose another likelihood"
+    require_entries(argument, x, lambda x: (low <= x) & (x <= high), demand, first_row)
 
 
 def require_memory(size: int, what: str, advice: str) -> None:

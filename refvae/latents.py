@@ -15,7 +15,7 @@ ACTIVE_VARIANCE = 0.01  # the threshold of Burda, Grosse and Salakhutdinov (2016
 
 @np.errstate(all="ignore")
 def encode(model: Model, eta: ArrayLike, x: Data) -> Array:
-    """The latent at the median noise, (N, K) for x (N, D) or (K,) for (D,). But for a flow it is q's mean."""
+    """The latent at the median noise, (N, K) for x (N, D) or (K,) for (D,). It is q's mean, except in a flow."""
     if not isinstance(x, Dataset) and numbers("x", x).ndim == 1:
         return encode(model, eta, np.asarray(x)[None]).ravel()
     params, data = model.unpack(checked_eta(model, eta)), checked_data(model, x, "x")

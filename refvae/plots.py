@@ -30,7 +30,6 @@ STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
-    "text.parse_math": False,  # labels come from users' files
 }
 
 
@@ -160,7 +159,7 @@ def latents(model: Model, eta: Array, data: Data, rng: Seed = 0) -> Figure:
         scatter.set(xlabel="latent 0", ylabel="latent 1" if model.latent_dim == 2 else "row")
     labels = np.zeros(len(z)) if data.labels is None or len(np.unique(data.labels)) > 10 else data.labels[chosen]
     for label in (classes := np.unique(labels)):
-        name = f"{label:g}" if isinstance(label, float) else f" {label!s:.14}"
+        name = f"{label:g}" if isinstance(label, float) else f" {label!s:.14}".replace("$", r"\$")  # not maths
         scatter.scatter(*plane[labels == label, :2].T, s=min(40, 5 + 6000 / len(z)), alpha=0.75, lw=0, label=name)
     if len(classes) > 1:
         scatter.legend(loc="center left", bbox_to_anchor=(1, 0.5), markerscale=2, handletextpad=0, fontsize=12)

@@ -1,8 +1,8 @@
 """The procedure's inputs, checked, and its result."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -32,6 +32,7 @@ class Trace:
     h: Array  # (T,)
     eta: Array | Sequence[Array]  # T + 1 vectors (size,)
     G: Array | Sequence[Array]  # T vectors (size,)
+    about: dict[str, Any] = field(default_factory=dict)  # the caller's own notes, which are saved with it
 
     def __len__(self) -> int:
         return len(self.h)

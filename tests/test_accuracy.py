@@ -74,7 +74,7 @@ def test_logits(likelihood, logit, target):
     assert_accurate(model, eta, np.full(2, target), eps, digits=digits)
 
 
-@pytest.mark.parametrize("logit", [0.0, -0.0, 1e-9, -1e-3, 0.4, 0.999, -1.0, 1.001, 1.9])
+@pytest.mark.parametrize("logit", [0.0, -0.0, 1e-9, -1e-3, 0.4, 0.999, 1.0, -1.0, 1.001, 1.9])
 @pytest.mark.parametrize("likelihood", ["bernoulli", "continuous-bernoulli"])
 def test_logits_where_the_formula_changes(likelihood, logit):
     model, eta, _, eps = at_edge("decoder.logits.bias", logit, likelihood=likelihood, hidden=())

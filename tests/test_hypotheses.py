@@ -54,3 +54,11 @@ def test_the_probe_finds_an_infinite_elbo():
     for slope, failing in ((0.2, set()), (1.5, MOMENTS)):
         model.unpack(eta)["decoder.log_var.weight"][:] = slope
         assert having("fails", refvae.check_hypotheses(model, [[1.0]], eta)) == failing
+
+
+def test_a_tail_that_is_slow_to_fall_is_doubted_but_not_failed():
+    model = dataclasses.replace(refvae.mlp_vae(1, 1, (), likelihood="gaussian"))
+    model.unpack(eta := np.zeros(model.layout.size))["decoder.log_var.weight"][:] = 4.5
+    report = refvae.check_hypotheses(model, [[1.0]], eta)
+    assert report.verdict == "inconclusive"
+    assert "in doubt" in report.conditions[names.SECOND_MOMENT].reason

@@ -8,6 +8,7 @@ import numpy as np
 
 from refvae.cli.options import add_data_options, add_model_options, data_and_model, read, source_from
 from refvae.cli.output import FAILED, INTERRUPTED, new_path, progress_bar, say, show
+from refvae.cli.saved import prepared
 from refvae.dataset import Dataset
 from refvae.errors import NumericalError
 from refvae.evaluation import Estimate, elbo
@@ -17,7 +18,7 @@ from refvae.layout import Array
 from refvae.model import Model
 from refvae.trace import Trace
 from refvae.training.ascend import ascend
-from refvae.training.standardize import column_moments
+from refvae.training.standardize import can_standardize, column_moments
 from refvae.training.storage import save_trace
 
 SCORED_ROWS = 10_000
@@ -35,15 +36,17 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--out", help="the trace's file (default: trace.npz, trace-2.npz, ...)")
 
 
-def _prepared(model: Model, sets: dict[str, Dataset], grey: bool) -> dict[str, Dataset]:
-    if model.likelihood.discrete and not grey:
+def _preparation(args: Namespace, model: Model, data: Dataset) -> dict[str, Any]:
+    """What is done to the data, in the form that `prepared` applies and the trace keeps."""
+    about: dict[str, Any] = {"data": source_from(args), "divisor": data.divisor}
+    if model.likelihood.discrete and not args.grey:
         say("binarized: 1 above half of full scale, otherwise 0")
-        return {n: replace(d, stored=(d.stored > d.divisor / 2).view(np.uint8), divisor=1.0) for n, d in sets.items()}
-    if model.settings["likelihood"] == "gaussian" and model.settings["decoder_mean"] == "linear":
+        return about | {"threshold": 0.5}
+    if can_standardize(model):
         say("standardized each column; the trace and the ELBO are in those units")
-        mean, sd = column_moments(sets["training"])
-        return {n: replace(d, stored=(d.rows() - mean) / np.where(sd > 0, sd, 1), divisor=1.0) for n, d in sets.items()}
-    return sets
+        mean, sd = column_moments(data)
+        return about | {"centre": mean.tolist(), "scale": np.where(sd > 0, sd, 1).tolist()}
+    return about
 
 
 def _scores(model: Model, eta: Array, sets: dict[str, Dataset]) -> dict[str, Estimate]:
@@ -53,9 +56,8 @@ def _scores(model: Model, eta: Array, sets: dict[str, Dataset]) -> dict[str, Est
 
 def _train(args: Namespace, model: Model, data: Dataset, rate: float) -> tuple[Trace, BaseException | None]:
     """The trace, and what stopped it early if anything did."""
-    steps = count(
-        "--steps", (60_000 if model.data_dim >= 400 else 40_000) if args.steps is None else args.steps, most=10**8
-    )
+    default = 60_000 if model.data_dim >= 400 else 40_000
+    steps = count("--steps", default if args.steps is None else args.steps, most=10**8)
     rng, rates = generator(args.seed), rate * np.arange(steps, 0, -1) / steps
     say(f"{steps:,} steps, the rate falling from {rate:.3g}")
     with progress_bar(steps, "steps") as bar:
@@ -77,11 +79,12 @@ def _train(args: Namespace, model: Model, data: Dataset, rate: float) -> tuple[T
 
 def run(args: Namespace) -> int:
     require_writable(new_path(args.out, "trace", ".npz"))
-    (data, model), source = data_and_model(args, decoder_variance="shared"), source_from(args)
-    sets = {"training": data}
-    if args.test or (source["source"] == "mnist" and args.split != "test"):
-        sets["test"] = read(source | ({"source": args.test} if args.test else {"split": "test"}), data.divisor)
-    sets = _prepared(model, sets, args.grey)
+    data, model = data_and_model(args, decoder_variance="shared")
+    about = _preparation(args, model, data)
+    sets = {"training": prepared(data, model, about)}
+    if args.test or about["data"] == {"source": "mnist"}:
+        source = about["data"] | ({"source": args.test} if args.test else {"split": "test"})
+        sets["test"] = prepared(read(source, data.divisor), model, about)
     before = _scores(model, model.init(args.seed), sets)
     # A step's curvature grows with the widths. Should a default rate still prove too high, it is lowered.
     width = max([model.data_dim, *model.settings["hidden"]])
@@ -92,15 +95,19 @@ def run(args: Namespace) -> int:
         if not isinstance(stop, NumericalError):
             break
         say(f"diverged at {stop}")
-    save_trace(trace, path := new_path(args.out, "trace", ".npz"))
+    save_trace(replace(trace, about=about), path := new_path(args.out, "trace", ".npz"))
     after = {} if isinstance(stop, NumericalError) else _scores(model, trace.eta[-1], sets)
-    status, problem = (
-        (0, None) if stop is None else (INTERRUPTED, "interrupted") if after else (FAILED, f"diverged at {stop}")
-    )
+    status, problem = (INTERRUPTED, "interrupted") if after else (FAILED, f"diverged at {stop}")
     lines = [
         f"ELBO on {name} rows: {score} before" + (f", {after[name]} after" if after else "")
         for name, score in before.items()
     ]
-    result = {"trace": str(path), "steps": len(trace), "elbo_before": before, "elbo_after": after, "problem": problem}
-    show(args, result, *lines, f"trace: {path}, {len(trace):,} steps" + (f" ({problem})" if problem else ""))
-    return status
+    result = {
+        "trace": str(path),
+        "steps": len(trace),
+        "elbo_before": before,
+        "elbo_after": after,
+        "problem": stop and problem,
+    }
+    show(args, result, *lines, f"trace: {path}, {len(trace):,} steps" + (f" ({problem})" if stop else ""))
+    return status if stop else 0

@@ -9,7 +9,7 @@ from typing import Any
 
 from refvae.cli.options import add_data_options, add_model_options, data_and_model, source_from
 from refvae.cli.output import FAILED, INTERRUPTED, new_path, progress_bar, say, show
-from refvae.cli.saved import training_data
+from refvae.cli.saved import named_data
 from refvae.errors import InputError, NumericalError
 from refvae.optimizers import OPTIMIZERS, SCHEDULES
 from refvae.training.fit import fit, resume
@@ -68,7 +68,7 @@ def _start(args: Namespace) -> tuple[Path, Callable[..., Run]]:
     if args.resume:
         if args.out or args.paper or any(getattr(args, name) is not None for name in PASSED_ON):
             raise InputError("--resume continues a run with its own settings, and takes no others")
-        return Path(args.resume), partial(resume, args.resume, training_data(load_run(args.resume), args))
+        return Path(args.resume), partial(resume, args.resume, named_data(load_run(args.resume).settings.about, args))
     folder = Path(args.out) if args.out else new_path(None, "run")
     data, model = data_and_model(args, **({"decoder_mean": "sigmoid"} if args.paper else {}))
     options: dict[str, Any] = paper_recipe(model, data, args.seed) if args.paper else {"rng": args.seed}

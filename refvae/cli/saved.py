@@ -3,12 +3,16 @@
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from refvae.arguments import checked_data
 from refvae.cli.options import add_data_options, read, source_from
 from refvae.dataset import Dataset
 from refvae.errors import InputError
 from refvae.layout import Array
+from refvae.model import Model
 from refvae.trace import Trace
 from refvae.training.fit import checksum
 from refvae.training.run import RUN_FILE, Run, load_run
@@ -30,11 +34,20 @@ def add_saved_options(parser: ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0)
 
 
-def training_data(run: Run, args: Namespace) -> Dataset:
-    """The data that the command line names, read as the run's own was; or else the run's own."""
-    about = run.settings.about
+def prepared(data: Dataset, model: Model, about: dict[str, Any]) -> Dataset:
+    """The data, thresholded or standardized as `refvae ascend` did for a trace."""
+    data = checked_data(model, data)
+    if "threshold" in about:
+        return replace(data, stored=(data.stored > about["threshold"] * data.divisor).view(np.uint8), divisor=1.0)
+    if "centre" in about:
+        return replace(data, stored=(data.rows() - about["centre"]) / about["scale"], divisor=1.0)
+    return data
+
+
+def named_data(about: dict[str, Any], args: Namespace) -> Dataset:
+    """The data that the command line names, read as the training data was; or else the training data."""
     if not args.data and "data" not in about:
-        raise InputError("this run was started from Python and does not know its data: name a data file too")
+        raise InputError("this was trained from Python and does not know its data: name a data file too")
     source = about.get("data", {}) | {name: v for name, v in source_from(args).items() if args.data or name != "source"}
     return read(source, about.get("divisor"))
 
@@ -44,20 +57,15 @@ def open_saved(args: Namespace, least: int = 1) -> Saved:
     path = Path(args.saved)
     if path.is_file() and path.name != RUN_FILE:
         trace = load_trace(path)
-        if not args.data:
+        if not args.data and not args.split:
             return Saved(trace, trace.eta[-1], trace.data, "the rows that the trace used", False)
-        if not trace.model.likelihood.discrete:
-            return Saved(trace, trace.eta[-1], read(source_from(args)), "the given rows, as they are", False)
-        data = read(source_from(args))
-        if trace.data.divisor == 1 and trace.data.stored.dtype == "uint8":  # it was trained on bits
-            bits = replace(data, stored=data.stored > max(data.divisor, data.stored.max()) / 2, divisor=1.0)
-            return Saved(trace, trace.eta[-1], bits, "the given rows, thresholded at half of full scale", False)
-        return Saved(trace, trace.eta[-1], data, "the given rows", False)
+        data = prepared(named_data(trace.about, args), trace.model, trace.about)
+        return Saved(trace, trace.eta[-1], data, "the given rows, prepared as for training", False)
     run = load_run(path.parent if path.is_file() else path)
     binarize = not run.settings.about.get("grey")
     if not args.data and not args.split and run.settings.about.get("data") == {"source": "mnist"}:
         return Saved(run, run.eta, read({"source": "mnist", "split": "test"}), "mnist's test set", binarize)
-    data = training_data(run, args)
+    data = named_data(run.settings.about, args)
     if args.data or args.split:
         return Saved(run, run.eta, data, "the given rows", binarize)
     if checksum(data) != run.settings.checksum:

@@ -144,9 +144,9 @@ class Diagnosis:
         found: list[Explanation] = []
         for faults in range(MOST_FAULTS + 1):
             found += [e for rough in self.survivors(len(STAGES) - 1, faults) for e in _settle(self.evidence, rough)]
-            # A changed weight or constant is a fault too, and one more option may do the work of both.
-            simple = any(e.variant.weight == self.evidence.beta or not e.variant.constant for e in found)
-            if simple or (faults and self.survivors(len(STAGES) - 1, faults - 1)):
+            # A single value is easily met by a weight or a constant, where one more option may need neither.
+            settled = any(len(self.evidence.cases) > 1 or not self.evidence.adjusted(e) for e in found)
+            if settled or (faults and self.survivors(len(STAGES) - 1, faults - 1)):
                 break
         return found
 

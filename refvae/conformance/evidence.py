@@ -59,6 +59,10 @@ class Evidence:
     def tolerance(self, variant: Variant) -> float:
         return TOLERANCE[self.precision]
 
+    def adjusted(self, explanation: Explanation) -> int:
+        """How many of the weight and the constant had to be changed."""
+        return (explanation.variant.weight != self.beta) + bool(explanation.variant.constant)
+
     def named(self, prefix: str) -> list[int]:
         return [i for i, case in enumerate(self.cases) if case.name.startswith(prefix)]
 

@@ -213,8 +213,9 @@ def review(diagnosis: Diagnosis, expect: Mapping[str, Any]) -> tuple[VerifyRepor
     readings = [read(evidence, explanation) for explanation in diagnosis.explanations()]
     matched = bool(readings)
     readings = readings or [read(evidence, diagnosis.nearest())]
-    # Of the readings, keep those with the fewest faults and then the fewest surprises among the conventions.
-    misses = [(len(r.findings), sum(r.conventions.get(n, v) != v for n, v in expect.items())) for r in readings]
+    # Keep the readings with the fewest faults, then fitted numbers, then surprises among the conventions.
+    surprises = [sum(r.conventions.get(name, value) != value for name, value in expect.items()) for r in readings]
+    misses = [(len(r.findings), evidence.adjusted(r.explanation), n) for r, n in zip(readings, surprises, strict=True)]
     readings = [reading for reading, n in zip(readings, misses, strict=True) if n == min(misses)]
     first = readings[0]
     report = VerifyReport(

@@ -81,4 +81,6 @@ def ppca_optimum(data: ArrayLike, latent_dim: int) -> float:
     spectrum = np.zeros(x.shape[1])
     spectrum[: min(x.shape)] = np.linalg.svd(x - x.mean(0), compute_uv=False) ** 2 / len(x)
     spectrum[latent_dim:] = spectrum[latent_dim:].mean()
+    if spectrum[-1] <= 1e-26 * spectrum[0]:
+        raise InputError(f"the data lies in {latent_dim} dimensions or fewer, so its evidence has no maximum")
     return float(-0.5 * (LOG_2PI + np.log(spectrum) + 1).sum())

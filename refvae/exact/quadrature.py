@@ -88,7 +88,12 @@ def expectation(
                 G += model.layout.total(gradients(weights[span, None]))
         return [h, G / len(x)]
 
-    (h, G), errors = _refine(integrate, model.latent_dim * max(several, default=1))
+    (h, G), errors = _refine(integrate, dim := model.latent_dim * max(several, default=1))
+    if not base.contains(base.from_normal(np.array([-9.0, 9.0]))).all():
+        # No grid can see past that edge, so what lies beyond it is judged by the last stretch before it.
+        nodes = _grid(0.4, 8.5, dim)
+        pairs = zip(integrate(nodes, 1), integrate(nodes[np.abs(nodes).max(-1) < 7.5], 1), errors, strict=True)
+        errors = [error + 3 * np.abs(whole - inner).max() for whole, inner, error in pairs]
     return Expectation(h, G, *map(float, errors))
 
 

@@ -48,6 +48,7 @@ def save_trace(trace: Trace, path: Location, *, overwrite: bool = False) -> None
         "estimator": trace.estimator,
         "divisor": trace.data.divisor,
         "image_shape": trace.data.image_shape,
+        "about": trace.about,
     }
     write_archive(path, "trace", TRACE_VERSION, header, arrays, overwrite)
 
@@ -59,7 +60,9 @@ def load_trace(path: Location, *, model: Model | None = None) -> Trace:
         if len({len(array) for array in steps.values()}) != 1:
             raise ValueError("its arrays differ in length")
         data = Dataset(arrays["rows"], header["divisor"], tuple(header["image_shape"] or ()) or None)
-        trace = Trace(model, header["estimator"], **steps, used=arrays["used"], data=data, eta=[], G=[])
+        trace = Trace(
+            model, header["estimator"], **steps, used=arrays["used"], data=data, eta=[], G=[], about=header["about"]
+        )
         if "G" in arrays:
             return replace(trace, eta=arrays["eta"], G=arrays["G"])
         trace = compact(trace, {int(name[3:]): eta for name, eta in arrays.items() if name.startswith("eta")})

@@ -18,7 +18,6 @@ from refvae.plots import BLUE, GREY, ORANGE, STYLE, slide
 
 FOLDER = Path(__file__).parents[2] / "notes" / "pictures"
 GREEN = "#009e73"
-LOOK = STYLE | {"text.parse_math": True}  # for the powers of ten on a log axis
 X = np.array([[3.0]])
 LATENTS = 6
 MISTAKES = {
@@ -251,7 +250,7 @@ PICTURES = {f.__name__: f for f in (elbo, reparameterize, estimators, importance
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - PICTURES.keys():
         sys.exit(f"no picture is called {min(unknown)}; there are {', '.join(PICTURES)}")
-    with rc_context(LOOK):
+    with rc_context(STYLE):
         for name in sys.argv[1:] or PICTURES:
             if figure := PICTURES[name]():
                 save(figure, file := FOLDER / f"{name}.png")

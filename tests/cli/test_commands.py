@@ -43,6 +43,7 @@ def test_ascend_with_its_defaults_beats_independent_pixels(run):
     assert "binarized: 1 above half of full scale" in said
     trace = refvae.load_trace("trace.npz")
     assert np.array_equal(trace.x(0), refvae.load_data("digits")[trace.indices[0]] > 0.5)
+    assert run("evaluate trace.npz digits --draws 2")[1]["elbo"]["value"] > -19.5
     assert run("ascend --steps 5")[1]["trace"] == "trace-2.npz"
     assert run("ascend --out trace.npz")[0] == 2
     assert run("evaluate trace.npz --draws 20")[1]["elbo"]["value"] == pytest.approx(

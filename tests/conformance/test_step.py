@@ -24,8 +24,12 @@ def recorded(suspect, rng, with_eps):
 
 
 def plain_suspect(rng, *faults):
-    """No bound; and a detached KL only in closed form, since in one step a sampled one looks just like stl."""
-    while (suspect := random_suspect(rng, *faults)).kl in ("iwae", "dreg", *["stl", "sampled"] * ("kl-detached" in faults)):
+    """No bound; and a detached KL only in closed form, since in one step a sampled one looks like stl."""
+    while (suspect := random_suspect(rng, *faults)).kl in (
+        "iwae",
+        "dreg",
+        *["stl", "sampled"] * ("kl-detached" in faults),
+    ):
         pass
     return suspect
 

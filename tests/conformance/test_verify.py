@@ -167,9 +167,10 @@ def test_limits_of_range_fail_only_when_strict(options, limits):
 def test_overflow_and_a_clamped_log_variance_are_limits():
     overflows = spoiled(lambda h, G, p, x: (h + 0 * np.exp(p["decoder.logits.bias"].astype("f4")).sum(), G))
     assert "decoder.logits = 100" in refvae.verify(overflows, MODEL).limits["overflow"]
-    clamps = lambda p, x, eps: Suspect(MODEL)(
-        p | {"encoder.log_var.bias": p["encoder.log_var.bias"].clip(-30, 20)}, x, eps
-    )  # noqa: E731
+
+    def clamps(p, x, eps):
+        return Suspect(MODEL)(p | {"encoder.log_var.bias": p["encoder.log_var.bias"].clip(-30, 20)}, x, eps)
+
     assert set(refvae.verify(clamps, MODEL).limits) == {"log-var-clamped"}
 
 

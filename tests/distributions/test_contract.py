@@ -6,7 +6,7 @@ import pytest
 import refvae
 from refvae.distributions import catalogue
 from refvae.distributions.bernoulli import Bernoulli
-from refvae.distributions.gaussian import Gaussian, GaussianFamily, Normal
+from refvae.distributions.gaussian import Gaussian, GaussianFamily, Normal, StandardGaussian
 from refvae.layout import Block
 from refvae.networks import ACTIVATIONS, Activation, Linear
 from tests.helpers import Exponential, InverseCdfExponential, SigmaFamily
@@ -69,6 +69,11 @@ class MixesRows(Bernoulli):
         return super().log_density(x[::-1], heads)
 
 
+class SilentPrior(StandardGaussian):
+    def log_density(self, x, heads):
+        return super().log_density(x, heads)[0], lambda w: {}
+
+
 class WrongEntropy(GaussianFamily):
     def draw(self, eps, heads):
         draw = super().draw(eps, heads)
@@ -99,6 +104,7 @@ class WrongBase(GaussianFamily):
     [
         (WrongSlope(), "gradient"),
         (Activation(np.sin, np.sin, True, True), "gradient"),
+        (SilentPrior(), "gradient"),
         (Unnormalised(), "integrates to one"),
         (WideSampler(), "sampler matches density"),
         (MixesRows(), "batch equals rows"),

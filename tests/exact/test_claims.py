@@ -185,3 +185,18 @@ def test_a_users_own_base_law_is_integrated_too():
     model = exponential_model()
     pathwise, stl = (exact.expectation(model, model.init(0), [1, 0, 1], name) for name in ("pathwise", "stl"))
     assert np.abs(pathwise.G - stl.G).max() <= pathwise.G_error + stl.G_error < 1e-8
+
+
+@pytest.mark.parametrize("c", [0.3, 0.75, 0.9])
+def test_the_error_covers_a_heavy_tail_that_no_grid_can_reach(c):
+    """Under a standard logistic z, E e^(cz) = πc / sin πc, and E z² = π²/3."""
+    model = refvae.mlp_vae(1, 1, (), likelihood="gaussian", posterior="logistic")
+    model.unpack(eta := np.zeros(model.layout.size))["decoder.log_var.weight"][:] = -c
+    found = exact.expectation(model, eta, [1.0])
+    truth = -np.pi * c / np.sin(np.pi * c) / 2 - np.log(2 * np.pi) - np.pi**2 / 6 + 2
+    assert abs(found.h[0] - truth) <= found.h_error < 1
+
+
+def test_data_without_noise_has_no_optimum():
+    with pytest.raises(refvae.InputError, match="no maximum"):
+        exact.ppca_optimum(np.outer(np.arange(9), [1, 2, 3]), 1)
