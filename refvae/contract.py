@@ -11,6 +11,7 @@ from refvae.checker import check_gradient
 from refvae.distributions import Density, Family
 from refvae.distributions.base import HeadShapes
 from refvae.distributions.gaussian import Gaussian, standard_log_density
+from refvae.errors import InputError
 from refvae.inputs import count, generator
 from refvae.layout import Array, Arrays, Block, Gradients, Layout, Seed, sum_rows
 from refvae.networks import Layer
@@ -109,6 +110,8 @@ def _density(density: Density, dim: int, one: Arrays, many: Arrays, rng: np.rand
         return [value], pullback
 
     x = density.sample(rng, (ROWS, dim), one | many)
+    if (shape := np.shape(piece(one | many | {"x": x})[0][0])) != (ROWS,):
+        raise InputError(f"log_density has shape {shape} for x {x.shape}: it has to be summed over the last axis")
     yield from _derivatives(piece, one | many | {"x": x}, {"x", *many}, "x" if many else "", rng)  # a prior needs it
     totals = []
     for n in (201, 300):
@@ -120,6 +123,8 @@ def _density(density: Density, dim: int, one: Arrays, many: Arrays, rng: np.rand
     unsure = Report("inconclusive", f"quadrature settles only to {doubt:.0e}")
     yield "integrates to one", unsure if report and doubt > 1e-3 else report
     yield "sampler matches density", _agree(density.sample(rng, (SAMPLES, dim), one), nodes, masses, rng)
+    if many and doubt < 1e-6:
+        yield "mean", _within(np.abs(density.mean(one) - masses @ nodes), 1e-4, "its error")
 
 
 def _family(family: Family, dim: int, one: Arrays, many: Arrays, rng: np.random.Generator) -> Iterator[Clause]:
@@ -199,8 +204,10 @@ def check_piece(
         clauses = (
             _density(piece, dim, one, many, rng) if isinstance(piece, Density) else _family(piece, dim, one, many, rng)
         )
-    else:
+    elif hasattr(piece, "blocks"):
         clauses = _layer(piece, dim, given, rng)
+    else:
+        raise InputError(f"piece is {piece!r}; it has to be an instance of a Density, a Family or a layer")
     reports = dict(clauses)
     lines = [f"\n  {name}: {report.verdict if report else report}" for name, report in reports.items()]
     return ContractReport(worst(reports.values()), type(piece).__name__ + "".join(lines), reports)

@@ -17,6 +17,7 @@ class Dataset:
     divisor: float = 1.0
     image_shape: tuple[int, ...] | None = None  # (height, width) or (height, width, 3), where known
     labels: Array | None = None  # (N,): a class for each row, to colour pictures by; never trained on
+    headings: tuple[str, ...] = ()  # of the columns, if the file has them
     notes: tuple[str, ...] = ()  # what reading did to the file, such as scaling it or leaving a column out
 
     def __len__(self) -> int:

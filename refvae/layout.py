@@ -51,7 +51,8 @@ def spans(length: int, step: int) -> Iterator[slice]:
 def sum_rows(gradient: Array | Outer | None, out: Array) -> None:
     """Write the sum of a gradient over its rows into `out`, which has the parameter's shape. None is zero."""
     if isinstance(gradient, Outer):
-        np.dot(rows(gradient.delta).T, rows(gradient.a), out=out)
+        delta, a = (rows(factor).astype(out.dtype, copy=False) for factor in gradient)
+        np.dot(delta.T, a, out=out)
     elif gradient is None or gradient.shape == out.shape:
         out[...] = 0 if gradient is None else gradient
     else:

@@ -132,7 +132,7 @@ def gradient_moments(
         spread = sums[1] - sums[0] * mean
         if (lost := spread < CANCELLED * sums[-1]).any():
             first, second = total(add_deviations, 2)[:, lost]
-            spread[lost] = second - first * first / n
+            spread[lost] = np.abs(second - first * first / n)  # a true zero can round to either side
     layout.require_finite(mean, "G")
     layout.require_finite(spread, "the variance of G")
     return Moments(mean, spread / (n - 1))

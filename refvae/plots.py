@@ -61,12 +61,17 @@ def _mosaic(axes: Any, x: Array, shape: tuple[int, ...], columns: int, like: Arr
     axes.set_axis_off()
 
 
-def _column_panels(title: str, model: Model) -> tuple[Figure, Any]:
+def _text(label: Any) -> str:
+    """A heading or a label from a file, shortened, and never read as maths."""
+    return f" {label!s:.20}".replace("$", r"\$")
+
+
+def _column_panels(title: str, data: Dataset) -> tuple[Figure, Any]:
     """One panel for each of the first six columns."""
-    shown = min(model.data_dim, 6)
+    shown = min(data.stored.shape[1], 6)
     figure, axes = slide(title, 1 + (shown > 3), math.ceil(shown / (1 + (shown > 3))))
     for column, panel in enumerate(axes):
-        panel.set(title=f"column {column}", visible=column < shown)
+        panel.set(title=_text([*data.headings, *[f"column {column}"] * 6][column]), visible=column < shown)
         panel.tick_params(labelsize=10)
         panel.locator_params(nbins=4)
     return figure, axes[:shown]
@@ -115,7 +120,7 @@ def reconstructions(model: Model, eta: Array, data: Data, rng: Seed = 0) -> Figu
             _mosaic(panel, rows[: 5 * (across := round(5 * shape[0] / shape[1]) or 1)], shape, across, x)
             panel.set_title(name)
         return figure
-    figure, axes = _column_panels("Reconstructions", model)
+    figure, axes = _column_panels("Reconstructions", data)
     for column, panel in enumerate(axes):
         panel.scatter(x[:, column], decoded[:, column], s=10, color=BLUE, alpha=0.5, lw=0)
         panel.axline((x[0, column],) * 2, slope=1, color=GREY, lw=1)
@@ -134,7 +139,7 @@ def samples(model: Model, eta: Array, data: Data, rng: Seed = 0) -> Figure:
         across = round(12 * shape[0] / shape[1]) or 1
         _mosaic(axes, sample(model, eta, 6 * across, rng, means=True), shape, across, x)
         return figure
-    (figure, axes), drawn = _column_panels("Samples against the data", model), sample(model, eta, 5000, rng)
+    (figure, axes), drawn = _column_panels("Samples against the data", data), sample(model, eta, 5000, rng)
     for column, panel in enumerate(axes):
         edges = np.histogram_bin_edges(np.quantile([*x[:, column], *drawn[:, column]], [0.002, 0.998]), 24)
         panel.hist(x[:, column], edges, weights=np.full(len(x), 1 / len(x)), color=GREY, alpha=0.6, label="data")
@@ -159,13 +164,13 @@ def latents(model: Model, eta: Array, data: Data, rng: Seed = 0) -> Figure:
         scatter.set(xlabel="latent 0", ylabel="latent 1" if model.latent_dim == 2 else "row")
     labels = np.zeros(len(z)) if data.labels is None or len(np.unique(data.labels)) > 10 else data.labels[chosen]
     for label in (classes := np.unique(labels)):
-        name = f"{label:g}" if isinstance(label, float) else f" {label!s:.14}".replace("$", r"\$")  # not maths
+        name = f"{label:g}" if isinstance(label, float) else _text(label)
         scatter.scatter(*plane[labels == label, :2].T, s=min(40, 5 + 6000 / len(z)), alpha=0.75, lw=0, label=name)
     if len(classes) > 1:
         scatter.legend(loc="center left", bbox_to_anchor=(1, 0.5), markerscale=2, handletextpad=0, fontsize=12)
     spread = np.sort(z.var(0))[::-1]
     bars.bar(range(1, len(spread) + 1), spread, color=np.where(spread > ACTIVE_VARIANCE, BLUE, GREY))
-    bars.set(xlabel="latents, in order", ylabel="variance of the code")
+    bars.set(xlabel="latents, by rank", ylabel="variance of the code")
     bars.set_title(f"{(spread > ACTIVE_VARIANCE).sum()} of {len(spread)} active")
     bars.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return figure

@@ -77,6 +77,7 @@ def test_pytorch_styles_pass_and_the_module_is_left_alone(loss, conventions, dty
         (lambda net, x: plain_torch(net, x, lambda mean: torch.randn(3)), "noise-shared"),
         (lambda net, x: plain_torch(net, x, torch.zeros_like), "noise-ignored"),
         (lambda net, x: plain_torch(net, x, lambda mean: torch.empty_like(mean).normal_(0, 0.1)), "noise-scaled"),
+        (lambda net, x: torch.manual_seed(0) and plain_torch(net, x), "noise-reused"),
         (lambda net, x: with_distributions(net, x, "sample"), "sample-detached"),
     ],
 )
@@ -155,3 +156,29 @@ def test_jax_noise_that_the_adapter_cannot_reach_is_inconclusive():
         return plain_jax(tree, x, key) + jax.random.laplace(key)
 
     assert refvae.verify(from_jax(loss, TREE, MODEL, NAMES), MODEL).verdict == "inconclusive"
+
+
+def test_a_vmap_over_keys_is_right_and_a_fixed_key_is_not():
+    def by_row(tree, x, key, in_axes=0):
+        keys = jax.random.split(key, len(x)) if in_axes == 0 else key
+        return jax.vmap(plain_jax, (None, 0, in_axes))(tree, x, keys).mean()
+
+    losses = by_row, lambda *args: by_row(*args, None), lambda tree, x, key: plain_jax(tree, x, jax.random.key(0))
+    reports = [refvae.verify(from_jax(loss, TREE, MODEL, NAMES), MODEL) for loss in losses]
+    assert [(r.verdict, r.causes) for r in reports] == [
+        ("pass", []),
+        ("fail", ["noise-shared"]),
+        ("fail", ["noise-reused"]),
+    ]
+
+
+def test_a_bound_whose_draws_are_made_in_a_loop():
+    def bound(net, x):
+        mean, log_var = net.enc(x).chunk(2, -1)
+        q, weights = torch.distributions.Normal(mean, (log_var / 2).exp()), []
+        for z in (q.rsample() for _ in range(4)):
+            log_d = -F.binary_cross_entropy_with_logits(net.dec(z), x, reduction="none").sum(-1)
+            weights.append(log_d + (torch.distributions.Normal(0, 1).log_prob(z) - q.log_prob(z)).sum(-1))
+        return torch.stack(weights).logsumexp(0).mean() - np.log(4)
+
+    refvae.verify(from_torch(Net(), bound, MODEL, NAMES), MODEL, estimator="iwae", k=4).require()

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import refvae
 from refvae import strategies
-from refvae.estimators import ESTIMATORS, applicable, draw_axes
+from refvae.estimators import ESTIMATORS, applicable, draw_axes, row_values
 from tests.helpers import assert_close, exponential_model, problem
 
 
@@ -135,3 +135,24 @@ def test_the_number_of_draws_a_row():
     assert draw_axes(iwae, 100_000) == (100_000,)
     with pytest.raises(refvae.InputError, match="k is 100001"):
         draw_axes(iwae, 100_001)
+
+
+def test_a_batch_that_is_all_null_has_a_zero_for_each_row():
+    model, eta, x, _ = problem(posterior="logistic")
+    for rows, shape in ((x, (3,)), (x[0], ())):
+        values = row_values(model, model.unpack(eta), rows, np.zeros((*shape, 2)), ESTIMATORS["pathwise"])[0]
+        assert values.shape == shape
+
+
+def test_a_bound_on_one_draw_is_the_elbo():
+    model, eta, x, eps = problem()
+    assert_close(
+        np.hstack(refvae.estimate(model, eta, x, eps[None], "iwae")), np.hstack(refvae.estimate(model, eta, x, eps))
+    )
+
+
+def test_a_full_covariances_score_with_fewer_rows_than_latents():
+    model, eta, x, eps = problem(rows=1, latent_dim=3, posterior="full-gaussian")
+    assert_close(
+        refvae.estimate(model, eta, x, eps[None], "stl")[1], refvae.estimate(model, eta, x[0], eps[0], "stl")[1]
+    )

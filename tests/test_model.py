@@ -117,3 +117,23 @@ def test_a_prior_may_give_a_head_as_a_width():
     assert_close(refvae.estimate(plain, *arguments)[1], refvae.estimate(model, *arguments)[1])
     assert plain.settings == {}
     assert not plain.prior.gaussian
+
+
+def test_a_linear_layer_sends_its_derivative_back_by_default():
+    params = {"a.weight": np.array([[1.0, 2.0]]), "a.bias": np.zeros(1)}
+    assert Linear("a", 2, 1)(params, np.ones(2))[1](np.ones(1), {}).tolist() == [1, 2]
+
+
+def test_models_and_their_shared_pieces_cannot_be_changed():
+    model = refvae.mlp_vae(3, 2, likelihood="gaussian", posterior="planar-flow", prior="mixture")
+    for each, name in (
+        (model, "data_dim"),
+        (model.likelihood, "variance"),
+        (model.posterior, "length"),
+        (model.prior, "components"),
+    ):
+        with pytest.raises(dataclasses.FrozenInstanceError):
+            setattr(each, name, 1)
+    assert len({model, dataclasses.replace(model)}) == 2
+    with pytest.raises(TypeError, match="takes 1 positional"):
+        refvae.Model(3, 2, model.prior, model.likelihood, model.posterior, model.decoder, model.encoder)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from refvae.cli.options import add_data_options, add_model_options, data_and_model, read, source_from
+from refvae.cli.options import add_data_options, add_model_options, data_and_model, provenance, read
 from refvae.cli.output import FAILED, INTERRUPTED, new_path, progress_bar, say, show
 from refvae.cli.saved import prepared
 from refvae.dataset import Dataset
@@ -38,7 +38,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def _preparation(args: Namespace, model: Model, data: Dataset) -> dict[str, Any]:
     """What is done to the data, in the form that `prepared` applies and the trace keeps."""
-    about: dict[str, Any] = {"data": source_from(args), "divisor": data.divisor}
+    about = provenance(args, data)
     if model.likelihood.discrete and not args.grey:
         say("binarized: 1 above half of full scale, otherwise 0")
         return about | {"threshold": 0.5}
@@ -84,7 +84,7 @@ def run(args: Namespace) -> int:
     sets = {"training": prepared(data, model, about)}
     if args.test or about["data"] == {"source": "mnist"}:
         source = about["data"] | ({"source": args.test} if args.test else {"split": "test"})
-        sets["test"] = prepared(read(source, data.divisor), model, about)
+        sets["test"] = prepared(read(source, about), model, about)
     before = _scores(model, model.init(args.seed), sets)
     # A step's curvature grows with the widths. Should a default rate still prove too high, it is lowered.
     width = max([model.data_dim, *model.settings["hidden"]])

@@ -30,7 +30,7 @@ def run(args: Namespace) -> int:
         f"{len(data):,} rows: {saved.rows}" + "; grey values resampled as bits" * bits,
         f"{'nats a row':<30}{'mean':>12}{'± draws':>10}{'± rows':>10}",
         *(
-            f"{label:<30}{s.value:12.3f}{s.stderr:10.3f}{s.row_stderr or 0:10.3f}"
+            f"{label:<30}{s.value:12.3f} {s.stderr:9.3f} {s.row_stderr or 0:9.3f}"
             for label, s in zip(labels, scores.values(), strict=True)
         ),
         f"active latents: {active} of {model.latent_dim}",

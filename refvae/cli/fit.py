@@ -3,11 +3,12 @@
 import shlex
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from refvae.cli.options import add_data_options, add_model_options, data_and_model, source_from
+from refvae.cli.options import add_data_options, add_model_options, data_and_model, provenance
 from refvae.cli.output import FAILED, INTERRUPTED, new_path, progress_bar, say, show
 from refvae.cli.saved import named_data
 from refvae.errors import InputError, NumericalError
@@ -73,18 +74,19 @@ def _start(args: Namespace) -> tuple[Path, Callable[..., Run]]:
     data, model = data_and_model(args, **({"decoder_mean": "sigmoid"} if args.paper else {}))
     options: dict[str, Any] = paper_recipe(model, data, args.seed) if args.paper else {"rng": args.seed}
     options |= {name: value for name in PASSED_ON if (value := getattr(args, name)) is not None}
-    about = {"data": source_from(args), "divisor": data.divisor, "grey": args.grey}
+    about = provenance(args, data) | {"grey": args.grey}
     return folder, partial(fit, model, data, **options, binarize=not args.grey, folder=folder, about=about)
 
 
 def run(args: Namespace) -> int:
     folder, train = _start(args)
     bars: list[Any] = []
+    closers = ExitStack()
 
     def progress(run: Run) -> None:
         if not bars:
             _describe(run)
-            bars.append(progress_bar(run.settings.steps, "steps", run.step))
+            bars.append(closers.enter_context(progress_bar(run.settings.steps, "steps", run.step)))
         scores = run.history[-1] if run.history else {}
         text = ", ".join(
             f"{name} {scores[key]:.2f}" for name, key in (("ELBO", "elbo"), ("held out", "held_out")) if key in scores
@@ -93,7 +95,8 @@ def run(args: Namespace) -> int:
         bars[0].update(run.step - bars[0].n)
 
     try:
-        done = train(progress=progress)
+        with closers:
+            done = train(progress=progress)
     except (NumericalError, KeyboardInterrupt) as stop:
         if "trace" not in vars(stop):
             raise
@@ -106,9 +109,6 @@ def run(args: Namespace) -> int:
             f"{problem}; the last good state is in {folder}; {advice}",
         )
         return FAILED if diverged else INTERRUPTED
-    finally:
-        for bar in bars:
-            bar.close()
     kept = next((record for record in done.history if record["step"] == done.eta_step), {})
     bits = ", grey values resampled as bits" * done.settings.binarize
     lines = [

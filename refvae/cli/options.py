@@ -10,6 +10,7 @@ from refvae.data import open_data
 from refvae.data.named import SPLITS
 from refvae.dataset import Dataset
 from refvae.distributions import catalogue
+from refvae.errors import InputError
 from refvae.estimators import ESTIMATORS
 from refvae.mlp import mlp_vae
 from refvae.model import Model
@@ -69,10 +70,17 @@ def source_from(args: Namespace) -> dict[str, Any]:
     return {"source": name.lower() if name.lower() in SPLITS else str(Path(name).expanduser().absolute()), **options}
 
 
-def read(source: dict[str, Any], divisor: float | None = None) -> Dataset:
-    """Open the data and say what was done to it. `divisor` replaces its own, to scale it like other data."""
+def provenance(args: Namespace, data: Dataset) -> dict[str, Any]:
+    """What a run or a trace keeps, so that this data can be found again and other data be read like it."""
+    return {"data": source_from(args), "divisor": data.divisor, "headings": data.headings}
+
+
+def read(source: dict[str, Any], like: dict[str, Any] | None = None) -> Dataset:
+    """Open the data and say what was done to it. It is scaled `like` earlier data, and has to have its headings."""
     data = open_data(**source)
-    notes = list(data.notes)
+    notes, divisor, headings = list(data.notes), (like or {}).get("divisor"), (like or {}).get("headings")
+    if headings and data.headings and [*map(str.casefold, headings)] != [*map(str.casefold, data.headings)]:
+        raise InputError(f"the columns are {', '.join(data.headings)}; in training they were {', '.join(headings)}")
     if divisor not in (None, data.divisor) and data.stored.max() > 1:
         data = replace(data, divisor=divisor or 1.0)
         notes = [note for note in notes if not note.startswith("divided")] + [f"divided the values by {divisor:g}"]

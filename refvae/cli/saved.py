@@ -49,7 +49,7 @@ def named_data(about: dict[str, Any], args: Namespace) -> Dataset:
     if not args.data and "data" not in about:
         raise InputError("this was trained from Python and does not know its data: name a data file too")
     source = about.get("data", {}) | {name: v for name, v in source_from(args).items() if args.data or name != "source"}
-    return read(source, about.get("divisor"))
+    return read(source, about)
 
 
 def open_saved(args: Namespace, least: int = 1) -> Saved:

@@ -1,7 +1,7 @@
 """Calling a stranger's function, and finding out what kind of function it is."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +13,17 @@ from refvae.layout import Array, Arrays, Matrix
 from refvae.model import Model
 
 Candidate: TypeAlias = Callable[[Arrays, Array, Array], tuple[Any, Mapping[str, Any]]]
+
+
+@dataclass(frozen=True)
+class Adapted:
+    """A candidate whose own draws were replaced by the reference's, with a fingerprint of each that it made."""
+
+    run: Candidate
+    own_draws: list[bytes] = field(default_factory=list)
+
+    def __call__(self, params: Arrays, x: Array, eps: Array) -> tuple[Any, Mapping[str, Any]]:
+        return self.run(params, x, eps)
 
 
 class Unusable(InputError):
@@ -34,6 +45,11 @@ def as_numbers(name: str, value: Any) -> Array:
 def fits_in(bits: int, *arrays: Array) -> bool:
     """Whether every number has at most this many significant bits: 24 for float32, 11 for half precision."""
     return all(not np.any(np.ldexp(np.frexp(array[np.isfinite(array)])[0], bits) % 1) for array in arrays)
+
+
+def any_fits_in(bits: int, seen: Arrays) -> bool:
+    """Whether some block does, among those with too many different numbers to do so by chance."""
+    return any(fits_in(bits, block) for block in seen.values() if len(np.unique(block.flat[:1000])) > 3)
 
 
 @dataclass

@@ -13,7 +13,7 @@ from refvae.model import Model
 from refvae.networks import Chain, Heads, Layer, Linear
 
 LOGIT_EDGES = (0, 17, -17, 37, -37, 100, -100, 800, -800)
-LOG_VAR_EDGES = (21, -31, 40, -60)
+LOG_VAR_EDGES = (5, -5, 10, -10, 21, -31, 40, -60)
 # The largest |W a| of a layer. These keep right but naive code accurate: no logit is beyond ±5.
 REACH = {"log_var": 0.8, "lower": 0.6, "mean": 1.5, "logits": 2.5}
 
@@ -87,10 +87,18 @@ def ordinary_case(
 
 @np.errstate(all="ignore")
 def ordinary_cases(model: Model, shape: tuple[int, ...], rng: np.random.Generator) -> list[Case]:
-    """Four ordinary cases, and the first two again with the decoder cut off from z; for a bound, "alike" ones too."""
+    """Four ordinary cases, and the first two again with the decoder cut off from z; for a bound, "alike" ones too.
+
+    Three more cut cases have the encoder's heads near the prior, where a floor on the KL shows, and far from it.
+    """
     cases = [ordinary_case(model, f"ordinary {i}", shape, rng) for i in range(4)]
     alike = [ordinary_case(model, f"alike {i}", shape, rng, True) for i in range(2 * (len(shape) > 1))]
-    return [*cases, *alike, *(_with_decoder(model, c, f"cut {c.name}", rng, True) for c in cases[:2] + alike)]
+    cut = [_with_decoder(model, case, f"cut {case.name}", rng, True) for case in cases[:2] + alike]
+    heads = {n: p for n, p in cut[0].params.items() if n.startswith(("encoder.mean.", "encoder.log_var."))}
+    for name, gain, unit in (("calm", 0.03, 0), ("calm for softplus", 0.03, 0.54), ("wild", 2.5, 0)):
+        scaled = {n: _single(gain * p + unit * n.endswith("log_var.bias")) for n, p in heads.items()}
+        cut.append(cut[0]._replace(name=f"cut {name}", params=cut[0].params | scaled))
+    return [*cases, *alike, *cut]
 
 
 def edge_cases(cut: Case, variant: Variant) -> Iterator[Case]:
@@ -98,7 +106,7 @@ def edge_cases(cut: Case, variant: Variant) -> Iterator[Case]:
     for layer, edges, scale in (
         ("decoder.logits", LOGIT_EDGES, None),
         ("encoder.log_var", LOG_VAR_EDGES, variant.scale),
-        ("decoder.log_var", LOG_VAR_EDGES[:2], variant.output_scale),
+        ("decoder.log_var", LOG_VAR_EDGES[:6], variant.output_scale),
     ):
         own = {name: block for name, block in cut.params.items() if name.startswith(layer)}
         for edge in edges if own else ():

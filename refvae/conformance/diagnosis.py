@@ -176,8 +176,9 @@ class Diagnosis:
         observed, sizes, is_value = self.evidence.target(self.evidence.whole)
         predicted = self.evidence.predicted(trial.variant, self.evidence.whole)
         _, block, lengths = np.unique(sizes, return_inverse=True, return_counts=True)
-        ratios = np.sort(observed / predicted)  # the true factor is one that several entries agree on
-        ratios = np.append(ratios[np.argsort(np.abs(np.diff(ratios) / ratios[1:]))[:10]], trial.factor)
+        ratios = observed / predicted  # the true factor is one that many entries agree on
+        _, first, votes = np.unique(np.arcsinh(1e6 * ratios).round(4), return_index=True, return_counts=True)
+        ratios = np.append(ratios[first[np.argsort(-votes)[:20]]], trial.factor)
         floor, scores = self.evidence.tolerance(trial.variant), []
         for factor in ratios[np.isfinite(ratios) & (ratios != 0)].tolist() or [1.0]:
             digits = np.log(np.clip(np.nan_to_num(np.abs(observed - factor * predicted) / sizes, nan=1), floor, 1))

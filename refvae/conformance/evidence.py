@@ -60,8 +60,9 @@ class Evidence:
         return TOLERANCE[self.precision]
 
     def adjusted(self, explanation: Explanation) -> int:
-        """How many of the weight and the constant had to be changed."""
-        return (explanation.variant.weight != self.beta) + bool(explanation.variant.constant)
+        """How many of the weight and the constant have a value that was only fitted."""
+        weight = explanation.variant.weight
+        return (weight != self.beta and abs(weight) > 1e-6) + bool(explanation.variant.constant)
 
     def named(self, prefix: str) -> list[int]:
         return [i for i, case in enumerate(self.cases) if case.name.startswith(prefix)]
@@ -114,7 +115,7 @@ class Evidence:
             pairs = zip(self.observed, outcomes, strict=True)
             misses = [np.abs(seen[name] / explanation.factor - self.block(o, name)).max() for seen, o in pairs]
             sizes = np.array([self.block(outcome, name, absolute=True).max() for outcome in outcomes])
-            errors[name] = np.nan_to_num(misses / np.maximum(sizes, 0.1 * sizes.max() + 1e-300), nan=np.inf)
+            errors[name] = np.nan_to_num(misses / np.maximum(sizes, 0.1 * sizes[:4].max() + 1e-300), nan=np.inf)
         return errors
 
     def wrong_blocks(self, explanation: Explanation) -> dict[str, float]:

@@ -83,10 +83,12 @@ def _sampler_options(model: Model, bound: bool) -> Iterator[Option]:
     text = "One noise vector serves the whole batch; every row needs its own."
     for index in (np.s_[..., :1, :], np.s_[..., -1:, :], *([np.s_[:1], np.s_[:1, :1]] if bound else [])):
         yield noise("noise-shared", lambda eps, _, index=index: np.broadcast_to(eps[index], eps.shape), text)
+    text = "One number serves all the latents of a row; each needs its own."
+    yield noise("noise-shared", lambda eps, _: np.broadcast_to(eps[..., :1], eps.shape), text)
     text = "The sample does not depend on the noise given: {noise_number:.3g} stands in for ε."
     yield noise("noise-ignored", lambda eps, number: np.full_like(eps, number), text, (0, 1))
     if not isinstance(model.posterior.base, Uniform):
-        text = "The noise is multiplied by {noise_number:.4g}; it has to keep its unit variance."
+        text = "The noise is multiplied by {noise_number:.4g}; it has to be used as it is given."
         yield noise("noise-scaled", lambda eps, number: number * eps, text, (0, 1), (0, 1))
         text = "The noise is uniform, not normal: `rand` where `randn` belongs."
         for half_width, centre in ((0.5, 0.5), (1, 0), (3**0.5, 0)):

@@ -19,7 +19,7 @@ LIMITS = {
     "kink-at-zero": "the slope is wrong, as when max and abs build the cross-entropy,",
     "log-clamped": "the likelihood or its gradient is lost to a clamp, a guard or rounding",
     "log-q-cancels": "log q loses its digits, as when it is computed from z − μ,",
-    "log-var-clamped": "the result is that of a clamped log-variance",
+    "log-var-clamped": "the result is that of a clamp on the log-variance or on z",
 }
 SPECIFIED = {
     "objective": "elbo",

@@ -65,8 +65,9 @@ class Recording(Evidence):
         log_d, d_outputs, factor = self.likelihood(variant)
         case, known = self.cases[0]._replace(eps=self.noise(variant)), (self.observed[0]["z"], self.d_z / factor)
         outcome = evaluate(variant, self.model, case, (*known, (log_d, lambda w: d_outputs)))
+        # The value is a sum of so many terms that their rounding averages out.
         grads = outcome.grads | {"z": outcome.stages["z"] / factor, "d_z": known[1]}
-        return outcome._replace(size=outcome.size + self.value_slack / self.tolerance(variant), grads=grads)
+        return outcome._replace(size=outcome.size / 10 + self.value_slack / self.tolerance(variant), grads=grads)
 
     def block(self, outcome: Outcome, name: str, absolute: bool = False) -> Array:
         cancelled = absolute and name in ("mean", "log_var")  # these are differences from what z carries

@@ -246,4 +246,9 @@ def review(diagnosis: Diagnosis, expect: Mapping[str, Any]) -> tuple[VerifyRepor
         opening = "There is also an error" if lines else "There is an error"
         lines += [f"{opening} that fits no known mistake.", *sentences, *_sizes(evidence, right, wrong)]
         lines += [] if VALUE in wrong else ["The value is right."]
+        ratios = [seen[VALUE][0] / evidence.outcome(right.variant, i).value for i, seen in enumerate(evidence.observed)]
+        if wrong == [VALUE] and len(ratios) > 1 and _close(evidence, min(ratios), max(ratios)):
+            lines, terms = [f"The gradient is that of {right.factor / ratios[0]:.6g} times the value returned."], []
+        elif any(name in evidence.model.decoder.blocks for name in wrong):  # its conventions are only a guess
+            report = replace(report, conventions={"precision": evidence.precision})
     return replace(report.failing("\n".join(lines), *causes), blocks=wrong, terms=terms), first

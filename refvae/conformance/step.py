@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from refvae.arguments import checked_x
-from refvae.conformance.candidate import as_numbers, fits_in
+from refvae.conformance.candidate import any_fits_in, as_numbers, fits_in
 from refvae.conformance.diagnosis import Diagnosis
 from refvae.conformance.evidence import VALUE, Explanation
 from refvae.conformance.faults import Option, options_for
@@ -21,6 +21,7 @@ from refvae.errors import InputError
 from refvae.inputs import positive, require_entries
 from refvae.layout import Array, Arrays
 
+FAINT = "the KL is too small in this step to tell whether it is there. Record a later step, or one in float64."
 NEVER_SEEN = ["the networks' insides", "an activation before a recorded head", "the update", "noise-reused"]
 
 
@@ -67,21 +68,18 @@ def _examine(recording: Recording, expect: dict[str, Any]) -> VerifyReport:
     report, reading = review(Diagnosis(recording, options), expect)
     report, variant = replace(report, limits=report.limits | limits), reading.explanation.variant
     matched, rounding = report.kl_weight is not None, recording.rounding(variant)
-    if not matched and any(fits_in(11, array) for array in _computed(recording.observed[0])):
+    if not matched and any_fits_in(11, recording.observed[0]):
         return VerifyReport("inconclusive", COARSE)
     if not matched and rounding > 1e-3:
         return VerifyReport("inconclusive", "σ is so small that z − μ has lost the noise: record a step in float64.")
+    if report and any(not recording.wrong_blocks(reading.explanation.setting(weight=w)) for w in (0, -recording.beta)):
+        return VerifyReport("inconclusive", FAINT)
     if report:
         unseen = _unseen(recording, reading.explanation, options)
         report = replace(report, explanation="all that one step can show is right.", unseen=unseen)
     if given or (matched and rounding < 0.01):
         report = review_noise(report, recording.noise(variant)[None], 0 if given else 8 * rounding)
     return _plain_sight(report, recording.cases[0].params, recording.d_z)
-
-
-def _computed(seen: Arrays) -> list[Array]:
-    """The arrays whose digits tell the precision."""
-    return [array for array in seen.values() if len(np.unique(array)) > 3] or [seen[VALUE]]
 
 
 @np.errstate(all="ignore")
@@ -123,7 +121,7 @@ def verify_step(
     seen = {VALUE: loss, **d, "z": _by_row("z", z, mean)}
     model, noise = recorded_model(params, decoder_variance), seen["z"] if eps is None else _by_row("eps", eps, mean)
     case = Case("step", params, checked_x(model, x.reshape(len(x), -1)), noise)
-    precision = "float32" if any(fits_in(24, array) for array in _computed(seen)) else "float64"
+    precision = "float32" if any_fits_in(24, seen) or fits_in(24, *seen.values()) else "float64"
     beta, expect = positive("beta", beta), expectations(expect, "pathwise", "linear")
     recording = Recording(model, [case], [seen], precision, beta=beta, d_z=d["z"], noise_given=eps is not None)
     return conclude(_examine(recording, expect), expect, strict)

@@ -14,6 +14,8 @@ from refvae.inputs import choose, count, generator, positive
 from refvae.layout import Array, Seed
 from refvae.optimizers import OPTIMIZERS, Adagrad, Adam, Optimizer
 
+STEPS = 100  # enough for a weight decay to show
+
 
 class Rule(NamedTuple):
     """An update rule as someone might have written it."""
@@ -94,7 +96,7 @@ def verify_update(
     rng: Seed = 0,
     **settings: float,
 ) -> VerifyReport:
-    """Call step(eta, gradient) → new eta a dozen times, on vectors (size,). It starts fresh, and keeps its state.
+    """Call step(eta, gradient) → new eta 100 times, on vectors (size,). It starts fresh, and keeps its state.
 
     The gradient is that of the `objective`: the "elbo", to ascend, or the "loss", to descend. `optimizer` is
     "ascent", "adagrad" or "adam", and `settings` are its epsilon, beta1 and beta2.
@@ -109,12 +111,14 @@ def verify_update(
         positive("rate", rate),
     )
     # Sizes down to epsilon's own show where epsilon is added.
-    gradients = (generator(rng).normal(size=(12, size)) * np.logspace(0, -9, size)).astype(np.float32).astype(float)
+    gradients = (
+        (generator(rng).normal(0.5, size=(STEPS, size)) * np.logspace(0, -9, size)).astype(np.float32).astype(float)
+    )
     etas = [np.zeros(size)]
     for G in gradients:
         etas.append(as_numbers("what step returned", step(etas[-1].copy(), sign * G)))
         if etas[-1].shape != G.shape:
             raise InputError(f"step returned shape {etas[-1].shape}; it has to return the new eta, {G.shape}")
     single = fits_in(24, *etas)
-    report = review_update(rule, np.array(etas), gradients, np.full(12, rate), 1e-4 if single else 1e-6)
+    report = review_update(rule, np.array(etas), gradients, np.full(STEPS, rate), 1e-4 if single else 1e-6)
     return replace(report, conventions=report.conventions | {"precision": "float32" if single else "float64"})

@@ -6,7 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from refvae.conformance.candidate import Caller, Candidate, Unusable, callers, fits_in, relative_change, rounding
+from refvae.conformance.candidate import (
+    Adapted,
+    Caller,
+    Candidate,
+    Unusable,
+    any_fits_in,
+    callers,
+    fits_in,
+    relative_change,
+    rounding,
+)
 from refvae.conformance.design import edge_cases, noise_like, ordinary_cases, unlike_sizes
 from refvae.conformance.diagnosis import Diagnosis
 from refvae.conformance.evidence import TOLERANCE, VALUE, Evidence
@@ -22,7 +32,8 @@ from refvae.model import Model
 
 VARIES = (
     "two identical calls gave different results, so the candidate draws noise of its own (or has dropout). "
-    "Make it use the eps that it is given, as refvae.adapters does; check its own draws with verify_noise."
+    "Make it use the eps that it is given, of shape {}. refvae.adapters does that for code that draws this shape; "
+    'if yours draws k values a row, pass estimator="iwae" and k=, or set its k to 1.'
 )
 COARSE = (
     "the candidate's rounding is that of half precision or TF32, which hides mistakes. Run it in float32 or "
@@ -30,6 +41,7 @@ COARSE = (
     '"highest" matmul precision.'
 )
 ACCUMULATES = "Each call adds its gradient to the last one's: gradients are not cleared between steps."
+REUSES = "Left to itself, the code draws the same noise at every call: its random key or seed is fixed."
 IGNORES = "The decoder's gradient does not depend on the noise given: z = μ, or something else stands in for ε."
 
 
@@ -86,7 +98,7 @@ def _examine(
     if max(relative_change(repeats[0], again) for again in repeats[1:]) > TOLERANCE["float32"]:
         grown = {name: 2 * block - repeats[0][name] for name, block in repeats[1].items()}
         if relative_change(repeats[2], grown) > TOLERANCE["float32"]:
-            return VerifyReport("inconclusive", VARIES)
+            return VerifyReport("inconclusive", VARIES.format(cases[0].eps.shape))
         caller.carried = repeats[2]
     observed = [_require_finite(caller(case), case) for case in cases]
     noises = [rounding(caller, case, rng) for case in cases[:2]]
@@ -95,21 +107,18 @@ def _examine(
     report, reading = review(Diagnosis(evidence, options_for(model, estimator)), expect)
     last_layer = [*model.decoder.blocks][-2:]  # its gradient does not jump at a ReLU's kink
     coarse = min(max(noise[name] for name in last_layer) for noise in noises) > 5e-6
-    if report.kl_weight is None and (
-        coarse or any(fits_in(11, block) and block.any() and block.size > 8 for block in observed[0].values())
-    ):
+    if report.kl_weight is None and (coarse or any_fits_in(11, observed[0])):
         return VerifyReport("inconclusive", COARSE)
 
     layout = "(in, out)" if caller.takes_transposed or caller.gives_transposed else "(out, in)"
     report = replace(report, conventions=report.conventions | {"weights": layout})
     if caller.carried:
         report = report.failing(ACCUMULATES, "gradients-accumulate")
-    if report.kl_weight is None and "noise-ignored" not in report.causes:
+    if isinstance(caller.candidate, Adapted) and 4 * len(set(own := caller.candidate.own_draws)) < len(own):
+        report = report.failing(REUSES, "noise-reused")
+    if report.kl_weight is None and "noise-ignored" not in report.causes and observed[0][last_layer[0]].any():
         other = caller(cases[0]._replace(eps=noise_like(model, cases[0].eps.shape, rng)))
-        if (
-            all(np.array_equal(other[name], observed[0][name]) for name in model.decoder.blocks)
-            and other[last_layer[0]].any()
-        ):
+        if all(np.array_equal(other[name], observed[0][name]) for name in model.decoder.blocks):
             report = report.failing(IGNORES, "noise-ignored")
     if report.verdict == "pass":
         edges = edge_cases(cases[evidence.named("cut")[0]], reading.explanation.variant)

@@ -47,7 +47,8 @@ def _read_batches(batches: Iterator[list[Line]], drop: Selection, keep: Selectio
         raise InputError(f"line {last[0]} looks like a summary of the rows above it: delete it")
     labels = _classes(list(parser.classes))[np.frombuffer(codes).astype(int)] if codes else None
     notes = heading.notes + (("read commas as decimal marks",) if parser.mark == "," else ()) + columns.notes
-    return Dataset(np.frombuffer(values).reshape(-1, len(columns.kept)), labels=labels, notes=notes)
+    headings = tuple(heading.names[i] for i in columns.kept) if any(heading.names) else ()
+    return Dataset(np.frombuffer(values).reshape(-1, len(columns.kept)), labels=labels, headings=headings, notes=notes)
 
 
 def _batches(file: IO[str]) -> Iterator[list[Line]]:

@@ -102,6 +102,14 @@ def test_fit_evaluate_and_plot(run, source, tmp_path):
     assert run(f"fit {source} --out run")[0] == 2
 
 
+def test_other_data_has_to_have_the_same_columns(run, tmp_path):
+    for name, header in (("first", "a,b"), ("second", "b,a")):
+        (tmp_path / name).write_text(header + "\n1.5,-2\n3.5,4\n0.5,7\n")
+    assert run("fit first --samples 100")[0] == 0
+    status, _, said = run("evaluate run second")
+    assert (status, "in training they were a, b" in said) == (2, True)
+
+
 def test_a_killed_run_resumes_to_the_very_same_result(run, tmp_path):
     line = "fit --hidden 8 --batch-size 10 --samples 6e4"
     with subprocess.Popen([*COMMAND, *line.split()], stderr=subprocess.DEVNULL) as process:

@@ -88,6 +88,10 @@ def test_large_logits_in_a_real_step_are_a_limit_and_not_a_failure():
     assert refvae.verify_step(**convolutional_step(lambda kl: -kl.sum(), gain=40)).causes == ["kl-sign"]
 
 
+def test_a_kl_too_faint_to_see_is_inconclusive():
+    assert refvae.verify_step(**convolutional_step(lambda kl: -1e-7 * kl.sum()), beta=1e-7).verdict == "inconclusive"
+
+
 def test_an_unlisted_error_fails_in_its_block():
     step = convolutional_step()
     step["grads"]["log_var"][0, 0, 0, 0] += 0.01

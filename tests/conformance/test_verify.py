@@ -133,6 +133,23 @@ def test_unlisted_faults_are_placed_by_term():
         assert (report.verdict, report.causes, report.terms) == ("fail", [], [term])
 
 
+class Floored(Suspect):
+    def record(self, name, tensor):
+        return tensor.clamp(-1.2, 1.2) if name == "log_var" else tensor
+
+
+def test_a_tight_clamp_and_a_floor_on_the_kl_fail():
+    def free_nats(h, G, params, x):
+        kl = MODEL.posterior.kl(MODEL.encoder(params, x)[0], {})[0].mean()
+        return h - max(0.05 - kl, 0), G
+
+    assert [refvae.verify(each, MODEL).verdict for each in (Floored(MODEL), spoiled(free_nats))] == ["fail", "fail"]
+
+
+def test_a_gradient_of_another_multiple_of_the_value():
+    assert "gradient is that of -1 times the value" in str(refvae.verify(spoiled(lambda h, G, *_: (-h, G)), MODEL))
+
+
 def test_a_weight_passes_only_if_it_is_declared():
     suspect = Suspect(MODEL, ("kl-weighted",), flavour=2)
     assert refvae.verify(suspect, MODEL).kl_weight == pytest.approx(0.37)

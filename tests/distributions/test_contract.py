@@ -117,3 +117,14 @@ class WrongBase(GaussianFamily):
 def test_a_planted_fault_fails_its_clause(piece, clause):
     report = refvae.check_piece(piece)
     assert (report.verdict, report.clauses[clause].verdict) == ("fail", "fail")
+
+
+@pytest.mark.parametrize("prior", catalogue("prior").values())
+def test_a_prior_samples_any_shape(prior):
+    heads = {name: np.zeros(block.shape) for name, block in prior.heads(2).items()}
+    assert prior.sample(np.random.default_rng(0), (3, 7, 2), heads).shape == (3, 7, 2)
+
+
+def test_a_shared_variances_derivative_has_one_entry_a_row():
+    pullback = Gaussian("shared").log_density(np.ones((3, 2)), {"mean": np.zeros((3, 2)), "log_var": np.zeros(1)})[1]
+    assert pullback(np.ones((3, 1)))["log_var"].shape == (3, 1)
