@@ -1,34 +1,24 @@
-"""The variational autoencoder in NumPy, every gradient derived by hand."""
+"""The variational autoencoder in NumPy, every gradient derived by hand. `refvae.public` lists the names."""
 
-from refvae import adapters, exact
-from refvae.checker import check_gradient
-from refvae.conformance.noise import verify_noise
-from refvae.conformance.results import verify_results
-from refvae.conformance.step import verify_step
-from refvae.conformance.update import verify_update
-from refvae.conformance.vectors import make_cases
-from refvae.conformance.verify import verify
-from refvae.contract import check_piece
-from refvae.data import load_data, open_data
-from refvae.errors import InputError, NumericalError, RefvaeError
-from refvae.estimators import estimate
-from refvae.evaluation import elbo, elbo_terms, log_evidence
-from refvae.hypotheses import check_hypotheses
-from refvae.latents import active_latents, decode, encode, sample
-from refvae.mlp import mlp, mlp_vae
-from refvae.model import Model
-from refvae.moments import gradient_moments
-from refvae.oracle import oracle
-from refvae.training.ascend import ascend
-from refvae.training.fit import fit, resume
-from refvae.training.run import load_run, save_run
-from refvae.training.storage import load_trace, save_trace
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from refvae.estimators import estimate as estimate
+from refvae.mlp import mlp as mlp
+from refvae.mlp import mlp_vae as mlp_vae
+from refvae.oracle import oracle as oracle
 
 __version__ = "0.1.0"
-__all__ = [
-    "InputError", "Model", "NumericalError", "RefvaeError", "active_latents", "adapters", "ascend",
-    "check_gradient", "check_hypotheses", "check_piece", "decode", "elbo", "elbo_terms", "encode", "estimate",
-    "exact", "fit", "gradient_moments", "load_data", "load_run", "load_trace", "log_evidence", "make_cases", "mlp",
-    "mlp_vae", "open_data", "oracle", "resume", "sample", "save_run", "save_trace", "verify", "verify_noise",
-    "verify_results", "verify_step", "verify_update",
-]  # fmt: skip
+
+if TYPE_CHECKING:
+    from refvae.public import *  # noqa: F403
+else:  # all but the procedure itself is loaded when it is first asked for, so that start-up is quick
+
+    def __getattr__(name: str) -> Any:
+        public = importlib.import_module("refvae.public")
+        if name not in ("__all__", *getattr(public, "__all__", ())):
+            raise AttributeError(f"module 'refvae' has no attribute {name!r}")
+        return getattr(public, name)
+
+    def __dir__() -> list[str]:
+        return __getattr__("__all__")

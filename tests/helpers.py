@@ -4,6 +4,8 @@ import numpy as np
 
 import refvae
 from refvae.distributions import BaseLaw, Density, Draw, Family
+from refvae.distributions.bernoulli import Bernoulli
+from refvae.distributions.gaussian import Normal, StandardGaussian
 from refvae.layout import Block
 
 
@@ -74,7 +76,7 @@ def exponential_model(width=4):
 class SigmaFamily(Family):
     """z = mean + σ ε, with σ itself as the parameter."""
 
-    base = refvae.distributions.gaussian.Normal()
+    base = Normal()
 
     def heads(self, dim):
         return {"mean": dim, "sigma": Block((dim,), mean=1.0)}
@@ -88,11 +90,11 @@ class SigmaFamily(Family):
 
 def sigma_model(data_dim=3, width=4):
     """Put together without mlp_vae, on the domain σ > 0."""
-    family, likelihood = SigmaFamily(), refvae.distributions.bernoulli.Bernoulli()
+    family, likelihood = SigmaFamily(), Bernoulli()
     return refvae.Model(
         data_dim=data_dim,
         latent_dim=2,
-        prior=refvae.distributions.gaussian.StandardGaussian(),
+        prior=StandardGaussian(),
         likelihood=likelihood,
         posterior=family,
         decoder=refvae.mlp("decoder", [2, width], likelihood.heads(data_dim)),

@@ -8,7 +8,7 @@ import refvae
 ROOT = Path(refvae.__file__).parent
 # A module imports only from its own line and those below it.
 LAYERS = [
-    "__main__ cli plots",
+    "__main__ cli plots public",
     "adapters conformance strategies contract hypotheses",
     "training evaluation latents moments",
     "oracle trace exact",
@@ -35,3 +35,9 @@ def test_importing_loads_no_extra_and_not_even_scipy():
     code = "import sys, refvae.cli; print(*{name.split('.')[0] for name in sys.modules})"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "jax", "matplotlib", "hypothesis", "mpmath", "pytest", "scipy", "pooch"} & set(loaded)
+
+
+def test_every_public_name_is_there_and_in_the_manual():
+    manual = (Path(__file__).parents[1] / "notes" / "api.md").read_text("utf-8")
+    assert [name for name in refvae.__all__ if not getattr(refvae, name) or f"`{name}`" not in manual] == []
+    assert not hasattr(refvae, "absent")

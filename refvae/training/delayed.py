@@ -31,6 +31,7 @@ class Delayed:
     def __init__(self, start: Array, most: int, upcoming: Upcoming) -> None:
         self.start, self.upcoming, self.rank = start, upcoming, 0
         self.deltas, self.inputs = np.empty((most, start.shape[0])), np.empty((most, start.shape[1]))
+        self.waiting = self.deltas[:0], self.inputs[:0]
         self.foreseen: Array | None = None
 
     @property
@@ -39,19 +40,21 @@ class Delayed:
 
     def forward(self, a: Array) -> Array:
         """a W_tᵀ. A layer that reads the data knows its inputs ahead, so it multiplies them all at once."""
-        y: Array = (a @ self.inputs[: self.rank].T) @ self.deltas[: self.rank]
+        deltas, inputs = self.waiting
+        y: Array = a.dot(inputs.T).dot(deltas)
         if a is self.upcoming.row:
             if self.foreseen is None:
                 self.foreseen = self.upcoming.rows @ self.start.T
             y += self.foreseen[self.upcoming.step]
         else:
-            y += a @ self.start.T
+            y += a.dot(self.start.T)
         return y
 
     def __rmatmul__(self, d: Array) -> Array:
         """d W_t."""
-        product: Array = d @ self.start
-        product += (d @ self.deltas[: self.rank].T) @ self.inputs[: self.rank]
+        deltas, inputs = self.waiting
+        product: Array = d.dot(self.start)
+        product += d.dot(deltas.T).dot(inputs)
         return product
 
     def add(self, rate: float, gradient: Outer) -> None:
@@ -59,6 +62,7 @@ class Delayed:
         new = slice(self.rank, self.rank + gradient.delta.size // len(self.start))
         np.multiply(gradient.delta, rate, out=self.deltas[new])
         self.inputs[new], self.rank = gradient.a, new.stop
+        self.waiting = self.deltas[: new.stop], self.inputs[: new.stop]
 
     def write(self, rank: int, out: Array) -> None:
         """The matrix as it was when the updates had this rank."""

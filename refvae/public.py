@@ -1,0 +1,34 @@
+"""Every public name. `refvae` hands them on."""
+
+import refvae.adapters as adapters
+import refvae.exact as exact
+from refvae.checker import check_gradient
+from refvae.conformance.noise import verify_noise
+from refvae.conformance.results import verify_results
+from refvae.conformance.step import verify_step
+from refvae.conformance.update import verify_update
+from refvae.conformance.vectors import make_cases
+from refvae.conformance.verify import verify
+from refvae.contract import check_piece
+from refvae.data import load_data, open_data
+from refvae.errors import InputError, NumericalError, RefvaeError
+from refvae.estimators import estimate
+from refvae.evaluation import elbo, elbo_terms, log_evidence
+from refvae.hypotheses import check_hypotheses
+from refvae.latents import active_latents, decode, encode, sample
+from refvae.mlp import mlp, mlp_vae
+from refvae.model import Model
+from refvae.moments import gradient_moments
+from refvae.oracle import oracle
+from refvae.training.ascend import ascend
+from refvae.training.fit import fit, resume
+from refvae.training.run import load_run, save_run
+from refvae.training.storage import load_trace, save_trace
+
+__all__ = [
+    "InputError", "Model", "NumericalError", "RefvaeError", "active_latents", "adapters", "ascend",
+    "check_gradient", "check_hypotheses", "check_piece", "decode", "elbo", "elbo_terms", "encode", "estimate",
+    "exact", "fit", "gradient_moments", "load_data", "load_run", "load_trace", "log_evidence", "make_cases", "mlp",
+    "mlp_vae", "open_data", "oracle", "resume", "sample", "save_run", "save_trace", "verify", "verify_noise",
+    "verify_results", "verify_step", "verify_update",
+]  # fmt: skip
