@@ -101,21 +101,13 @@ def _probes(model: Model, eta: Array, data: Dataset, rng: np.random.Generator) -
     nearby = (eta + 1e-9 * (np.abs(eta) + 1e-9) * rng.normal(size=eta.shape) for _ in range(8))
     finite = finding(np.isfinite(sizes[:, :2]).all(), "log γ is finite at draws from the bulk of q")
     eps = base.from_normal(directions[0])
-    smooth = (
-        finite.status == "probed"
-        and check_gradient(
-            lambda eta: estimate(model, eta, x[0], eps)[0],
-            lambda eta: estimate(model, eta, x[0], eps)[1],
-            eta,
-            model=model,
-        ).verdict
-        != "fail"
-    )
-    domain = model.domain
+    value, gradient = (lambda eta: estimate(model, eta, x[0], eps)[0]), (lambda eta: estimate(model, eta, x[0], eps)[1])
+    smooth = finite.status == "probed" and check_gradient(value, gradient, eta, model=model).verdict != "fail"
+    is_open = Finding("by construction", "it is all of ℝⁿ")
+    if model.domain:
+        is_open = finding(all(model.domain(model.unpack(point)) for point in nearby), "points next to η lie in it")
     return {
-        OPEN: finding(all(domain(model.unpack(point)) for point in nearby), "points next to η lie in it")
-        if domain
-        else Finding("by construction", "it is all of ℝⁿ"),
+        OPEN: is_open,
         EVIDENCE: finite,
         SUPPORT: finite,
         INTEGRABLE: tail(sizes[..., 0]),

@@ -41,7 +41,7 @@ def _gradients(model: Model, seed: int) -> Iterator[tuple[str, Report]]:
             if "gradient" in clause
         )
     sizes: dict[str, Any] = {"data_dim": 5, "latent_dim": 2, "hidden": [4] * len(model.settings["hidden"])}
-    small, rng = (mlp_vae(**model.settings | sizes), generator(seed))
+    small, rng = mlp_vae(**model.settings | sizes), generator(seed)
     eta = small.init(rng) + 0.1 * rng.normal(size=small.layout.size)
     x, eps = sample(small, eta, 3, rng), small.posterior.base.sample(rng, (2, 3, 2))
 

@@ -81,7 +81,7 @@ class Evidence:
         """
         last = [name for name in self.whole.blocks if name in self.model.decoder.blocks and "hidden" not in name]
         enough = 1 + 4 // (sum(self.observed[0][name].size for name in last) or 1)
-        plain, cut = (self.named("alike") or self.named("ordinary"), self.named("cut alike") or self.named("cut"))
+        plain, cut = self.named("alike") or self.named("ordinary"), self.named("cut alike") or self.named("cut")
         blocks = self.whole.blocks
         return [View(cut[:enough], last), View(plain[:enough], last), View(plain[:2], blocks), View([0, 1], blocks)]
 

@@ -66,7 +66,9 @@ def fit(
         draws, held_out, binarize = checked_draws(model, draws, len(data), steps, (batch_size,)), 0, False
     if estimator is None:
         estimator = "analytic-kl" if "analytic-kl" in applicable(model) and not draws else "pathwise"
-    choose("optimizer", optimizer, OPTIMIZERS), choose("schedule", schedule, SCHEDULES)
+    choose("optimizer", optimizer, OPTIMIZERS)
+    choose("schedule", schedule, SCHEDULES)
+    tenth = min(len(data) // 10, MOST_HELD_OUT)
     if weight_decay is None:
         weight_decay = _default_decay(model, len(data)) if optimizer == "adam" else 0.0
     settings = Settings(
@@ -77,13 +79,11 @@ def fit(
         estimator=estimator,
         k=math.prod(draw_axes(estimator_for(model, estimator), k)),
         optimizer=optimizer,
-        rate=RATES[optimizer] if rate is None else positive("rate", rate),
+        rate=_default_rate(model, optimizer, batch_size) if rate is None else positive("rate", rate),
         schedule=schedule,
         warmup=min(steps // 20, 300) * (optimizer == "adam") if warmup is None else count("warmup", warmup, 0),
         weight_decay=[decay and positive("weight_decay", decay) for decay in np.resize(weight_decay, 2).tolist()],
-        held_out=min(len(data) // 10, MOST_HELD_OUT)
-        if held_out is None
-        else count("held_out", held_out, 0, len(data) - 1),
+        held_out=count("held_out", tenth if held_out is None else held_out, 0, len(data) - 1),
         keep_best=bool(keep_best),
         binarize=bool(binarize) and needs_bits(model, data),
         standardize=eta0 is None and can_standardize(model),
@@ -106,6 +106,12 @@ def resume(folder: Location, data: Data, *, model: Model | None = None, progress
     if checksum(data) != run.settings.checksum:
         raise InputError(f"this is not the data that the run in {folder} was started on")
     return Session(run.model, run.settings, data).finish(run, folder, progress)
+
+
+def _default_rate(model: Model, optimizer: str, batch_size: int) -> float:
+    """RATES suit one hidden layer and 100 rows a batch. A deeper tanh network saturates at them."""
+    depth = sum(".hidden" in name and name.endswith(".bias") for name in model.encoder.blocks)
+    return float(RATES[optimizer] * min(batch_size / 100, 1) ** 0.5 / max(depth, 1))
 
 
 def _default_decay(model: Model, rows: int) -> tuple[float, float]:

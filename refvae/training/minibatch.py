@@ -64,7 +64,7 @@ class Minibatches:
     def take(self, state: Array, steps: range, careful: bool = False) -> Iterator[float]:
         """Yield each step's mean h. A `careful` step also looks at G, and at the state that it leaves."""
         settings, model, lanes = self.settings, self.model, self.lanes
-        params, views, estimator = (model.unpack(state[0]), model.unpack(self.G), ESTIMATORS[settings.estimator])
+        params, views, estimator = model.unpack(state[0]), model.unpack(self.G), ESTIMATORS[settings.estimator]
         bits = [stream(settings, BITS, steps.start, lane) for lane in range(lanes.width)]
         shards = list(spans(settings.batch_size, math.ceil(settings.batch_size / lanes.width)))
 
