@@ -15,6 +15,7 @@ from refvae.training.stretch import Stretch, stretch_length
 
 CHECKPOINT_BYTES = 100_000_000
 MOST_CHECKPOINTS = 64
+LEAST_SPACING = 16  # stretches between checkpoints: replaying so few is quicker than finding fresh memory for each
 
 
 def ascend(
@@ -36,7 +37,7 @@ def ascend(
     trace = plan(model, data, eta0, rates, rng, draws, estimator, k)
     length, reached = stretch_length(trace), (0, trace.eta[0])
     affordable = min(max(CHECKPOINT_BYTES // (1 + trace.eta[0].nbytes), 2), MOST_CHECKPOINTS)
-    spacing = length * math.ceil(len(trace) / length / affordable)
+    spacing = length * max(math.ceil(len(trace) / length / affordable), LEAST_SPACING)
     checkpoints = {}
     try:
         for span in spans(len(trace), length):

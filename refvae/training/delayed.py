@@ -66,7 +66,7 @@ class Delayed:
 
     def write(self, rank: int, out: Array) -> None:
         """The matrix as it was when the updates had this rank."""
-        np.dot(self.deltas[:rank].T, self.inputs[:rank], out=out)
+        np.matmul(self.deltas[:rank].T, self.inputs[:rank], out=out)
         out += self.start
 
 

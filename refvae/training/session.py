@@ -12,7 +12,6 @@ from refvae.errors import NumericalError
 from refvae.estimators import ESTIMATORS, row_values
 from refvae.evaluation import as_bits
 from refvae.files import Location
-from refvae.lanes import Lanes, lanes_for
 from refvae.layout import Array, spans
 from refvae.model import Model
 from refvae.optimizers import OPTIMIZERS
@@ -48,18 +47,15 @@ class Session:
         state[0] = model.init(stream(settings, START)) if eta0 is None else eta0
         return Run(self.model, settings, self.units.original(state[0]), state)
 
-    def score(self, eta: Array, lanes: Lanes) -> float:
+    def score(self, eta: Array) -> float:
         """The objective on the held-out rows; −∞ if it overflows."""
         params, estimator = self.units.model.unpack(eta), ESTIMATORS[self.settings.estimator]
-        chunks = list(spans(len(self.held_x), 250 // self.settings.k))
-
-        def total(lane: int) -> float:
-            parts = ((self.held_x[rows], self.held_eps[..., rows, :]) for rows in chunks[lane :: lanes.width])
-            return sum(float(row_values(self.units.model, params, *p, estimator)[0].sum()) for p in parts)
-
-        score = sum(lanes.run(total)) / len(self.held_x) - self.units.log_volume
+        parts = ((self.held_x[rows], self.held_eps[..., rows, :]) for rows in spans(len(self.held_x), 250))
+        total = sum(float(row_values(self.units.model, params, *part, estimator)[0].sum()) for part in parts)
+        score = total / len(self.held_x) - self.units.log_volume
         return score if np.isfinite(score) else -np.inf
 
+    @np.errstate(all="ignore")
     def advance(self, run: Run, batches: Minibatches) -> Run:
         """The run one segment on. If that fails, the segment is redone with care to find the step."""
         settings, state = self.settings, run.state.copy()
@@ -81,7 +77,7 @@ class Session:
             "elbo": sum(values) / len(values) - self.units.log_volume,
         }
         if settings.held_out:
-            record["held_out"] = self.score(state[0], batches.lanes)
+            record["held_out"] = self.score(state[0])
         best = max((old.get("held_out", -np.inf) for old in run.history), default=-np.inf)
         run = replace(run, state=state, step=steps.stop, history=[*run.history, record])
         if settings.held_out and settings.keep_best and record["held_out"] <= best:
@@ -92,17 +88,16 @@ class Session:
         """Run to the end, saving about every second, or less often if saving would take over 2% of the time."""
         settings, next_save = self.settings, 0.0
         try:
-            with lanes_for(self.model.layout.size * settings.batch_size * (settings.batch_size > 1)) as lanes:
-                batches = Minibatches(settings, self.units, self.data, self.pool, lanes, self.draws)
+            batches = Minibatches(settings, self.units, self.data, self.pool, self.draws)
+            if progress:
+                progress(run)
+            while not run.finished:
+                run = self.advance(run, batches)
+                if folder is not None and (now := time.monotonic()) > next_save:
+                    save_run(run, folder, overwrite=True)
+                    next_save = now + max(1, 50 * (time.monotonic() - now))
                 if progress:
                     progress(run)
-                while not run.finished:
-                    run = self.advance(run, batches)
-                    if folder is not None and (now := time.monotonic()) > next_save:
-                        save_run(run, folder, overwrite=True)
-                        next_save = now + max(1, 50 * (time.monotonic() - now))
-                    if progress:
-                        progress(run)
         except NumericalError as error:
             run = error.trace or run
             raise

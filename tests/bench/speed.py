@@ -67,7 +67,7 @@ def moments(name):
         "refvae": lambda: refvae.gradient_moments(model, eta, data, (indices, eps)).variance,
         "JAX": peers.jax_variance(model.unpack(eta), data[indices], eps),
     }
-    return Race(calls, 1e-11, 1024 * (3 * encoder + 4 * decoder), turns=3)
+    return Race(calls, 1e-11, 1024 * (3 * encoder + 4 * decoder), turns=1 if eta.size > 1e6 else 3)
 
 
 def fit(dtype, name):
@@ -157,7 +157,7 @@ def report(label, race):
         difference = np.linalg.norm(race.calls[name]() - ours) / np.linalg.norm(ours)
         assert difference <= race.tolerance, f"{label}: {name} differs by {difference:.1e}"
         first[name] = time.perf_counter() - start
-    running = ["refvae", *(name for name in first if first[name] < max(5 * min(first.values()), 10))]
+    running = ["refvae", *(name for name in first if first[name] < max(3 * min(first.values()), 1))]
     turns = [{name: timed(race.calls[name]) for name in running} for _ in range(race.turns)]
     times = first | {name: np.median([turn[name] for turn in turns]) for name in running}
     best = min(running[1:], key=times.get)

@@ -66,7 +66,7 @@ def test_a_delayed_weight_that_leaves_the_domain_is_noticed_at_once():
 
 @pytest.fixture
 def trace(monkeypatch):
-    monkeypatch.setattr(importlib.import_module("refvae.training.ascend"), "MOST_CHECKPOINTS", 3)
+    monkeypatch.setattr(importlib.import_module("refvae.training.ascend"), "LEAST_SPACING", 3)
     model, eta, x, _ = problem(data_dim=70, hidden=(70,), spread=0.01, rows=20)
     return refvae.ascend(model, x, eta, np.full(400, 1e-3))
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import refvae
-from refvae import exact, lanes, strategies
+from refvae import exact, strategies
 from refvae.optimizers import OPTIMIZERS
 from refvae.training import minibatch
 from refvae.training.session import held_out_rows
@@ -24,15 +24,12 @@ def test_with_one_row_and_plain_ascent_it_equals_the_oracle(case, data):
     assert np.abs(run.eta - trace.eta[-1]).max() <= 1e-12 * (1 + np.abs(trace.eta[-1]).max())
 
 
-@pytest.mark.parametrize("two_lanes", [False, True])
 @pytest.mark.parametrize("model", [problem(posterior="logistic", prior="mixture")[0], exponential_model()])
-def test_a_minibatch_step_is_the_mean_gradient_however_it_is_divided(model, two_lanes, monkeypatch):
-    if two_lanes:
-        monkeypatch.setattr(lanes, "WORTHWHILE", 0)
-        monkeypatch.setattr(minibatch, "PART", 11)
+def test_a_minibatch_step_is_the_mean_gradient_however_it_is_divided(model, monkeypatch):
+    monkeypatch.setattr(minibatch, "PART", 11)
     rng, x = np.random.default_rng(0), np.eye(3)
     indices, eps, eta = rng.integers(3, size=(4, 5)), rng.random((4, 2, 5, 2)), model.init(0)
-    eps[1, :, :3] = 0  # one lane has nothing but the null set
+    eps[1, :, :3] = 0  # the null set
     options = {"rate": 0.01, "weight_decay": (0.1, 0.3), "estimator": "iwae", "eta0": eta, "draws": (indices, eps)}
     run = refvae.fit(model, x, 20, 5, **options, **PLAIN)
     decay = model.pack(
@@ -73,7 +70,7 @@ def test_each_epoch_sees_every_training_row_once_and_never_a_held_out_one():
     model, x = refvae.mlp_vae(1, 1, ()), np.zeros((20, 1))
     run = refvae.fit(model, x, 7, 7)
     pool = np.delete(np.arange(20), held_out_rows(run.settings, 20))
-    batches = minibatch.Minibatches(run.settings, Units(model), x, pool, lanes.Lanes())
+    batches = minibatch.Minibatches(run.settings, Units(model), x, pool)
     seen = np.concatenate([indices for indices, _ in batches.draws(range(18))]).reshape(7, 18)
     assert (np.sort(seen) == pool).all()
     assert len(np.unique(seen, axis=0)) == 7
@@ -115,13 +112,11 @@ def test_it_keeps_the_best_parameters_and_says_that_it_binarized():
     assert "resampled as bits" in repr(run)
 
 
-@pytest.mark.parametrize("two_lanes", [False, True])
-def test_an_interrupted_run_resumes_to_the_very_same_result(two_lanes, tmp_path, monkeypatch):
+def test_an_interrupted_run_resumes_to_the_very_same_result(tmp_path):
     def stop(run):
         if run.step > 60:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(lanes, "WORTHWHILE", 0 if two_lanes else 10**9)
     model, x = refvae.mlp_vae(64, 2, (8,)), refvae.load_data("digits")[:90]
     with pytest.raises(KeyboardInterrupt):
         refvae.fit(model, x, 2000, 10, folder=tmp_path, progress=stop)
