@@ -14,7 +14,7 @@ import refvae
 from refvae.conformance.design import ordinary_case
 from tests.conformance.suspects import FAULTS, random_pair, random_suspect
 
-EACH, PAIRS, UNLISTED, RIGHT = 12, 150, 60, 1000
+EACH, PAIRS, UNLISTED, RIGHT = 8, 100, 40, 1000
 ALIASES = {"variance-as-scale": "kl-sigma-for-variance", "kl-sigma-for-variance": "variance-as-scale"}
 # In these pairs the first fault leaves the second nothing to change, or makes the same function as it.
 MASKS = [

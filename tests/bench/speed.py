@@ -101,6 +101,7 @@ def first_gradient():
 
 
 def many_models():
+    """JAX is left out: it compiles for every shape, and takes minutes."""
     rng, jobs, rates = np.random.default_rng(0), [], np.full(20, 1e-3)
     for D, K, H, depth in rng.integers([2, 1, 2, 0], [30, 6, 20, 3], (200, 4)):
         model = refvae.mlp_vae(D, K, [H] * depth)
@@ -110,7 +111,6 @@ def many_models():
     sgd = partial(torch.optim.SGD, lr=1e-3)
     calls = {
         "refvae": lambda m, eta, x, draws: refvae.ascend(m, x, eta, rates, draws=draws).eta[-1],
-        "JAX": lambda m, eta, x, draws: peers.jax_ascend(m.unpack(eta), x, *draws, rates)(),
         "PyTorch": lambda m, eta, x, draws: peers.torch_train(m.unpack(eta), x, *draws, sgd)(),
     }
     return Race(
