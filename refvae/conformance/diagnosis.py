@@ -10,7 +10,7 @@ from itertools import combinations, product
 
 import numpy as np
 
-from refvae.conformance.evidence import Evidence, Explanation, View
+from refvae.conformance.evidence import VALUE, Evidence, Explanation, View
 from refvae.conformance.faults import STAGES, Option
 from refvae.distributions.bernoulli import Bernoulli
 from refvae.estimators import ESTIMATORS
@@ -167,8 +167,26 @@ class Diagnosis:
                     start, done = exact, stage + 1
                     break
         slots = [slot for stage in STAGES[done:] for slot in stage]
+        start = [*start, *(guarded for each in start for guarded in self._guarded(each))]
         trials = [each.adding(*chosen) for each in start for chosen in _choices(self.options, slots, 0)]
-        return min(map(self._agreed, trials), key=lambda scored: scored[0])[1]
+        best = min(map(self._agreed, trials), key=lambda scored: scored[0])[1]
+        outcomes = [evidence.outcome(best.variant, i) for i in evidence.whole.cases]
+        offsets = [seen[VALUE][0] / best.factor - o.value for seen, o in zip(evidence.observed, outcomes, strict=True)]
+        slack = evidence.tolerance(best.variant) * outcomes[0].size
+        return (
+            best.setting(constant=offsets[0])
+            if len(offsets) > 1 and np.ptp(offsets) < slack < abs(offsets[0]) / 10
+            else best
+        )
+
+    def _guarded(self, trial: Explanation) -> Iterator[Explanation]:
+        """The trial with a guard, if one fits a block of the decoder's gradient exactly."""
+        evidence, (cases, _) = self.evidence, self.views[2]
+        for name in evidence.model.decoder.blocks if isinstance(evidence.model.likelihood, Bernoulli) else ():
+            found, miss = fit_numbers(evidence, trial, View(cases, [name]), ["guard"], 0, False)
+            if miss < evidence.tolerance(found.variant) < found.variant.guard < SMALL_NUMBERS["guard"]:
+                yield found
+                return
 
     @np.errstate(all="ignore")
     def _agreed(self, trial: Explanation) -> tuple[float, Explanation]:

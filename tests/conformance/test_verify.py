@@ -116,6 +116,16 @@ def test_one_wrong_entry_fails_in_its_block_and_gets_no_name(block, size):
     assert report.terms == ["likelihood" if "decoder" in block else "encoder" if "hidden" in block else "kl"]
 
 
+@pytest.mark.parametrize("model", [MODEL, refvae.mlp_vae(7, 3, (4,), likelihood="gaussian", decoder_variance=0.5)])
+def test_a_guard_or_a_dropped_normaliser_does_not_blur_where_the_error_is(model):
+    def change(h, G, *_):
+        G["encoder.mean.weight"][0, 0] *= 1 + 1e-6
+        return h, G
+
+    report = refvae.verify(spoiled(change, Suspect(model, cross_entropy="guarded")), model)
+    assert (report.verdict, report.causes, report.blocks) == ("fail", [], ["encoder.mean.weight"])
+
+
 def test_unlisted_faults_are_placed_by_term():
     def in_the_kl(h, G, params, x):
         G["encoder.mean.bias"] -= 0.02 * params["encoder.mean.bias"]
