@@ -170,7 +170,7 @@ def latents(model: Model, eta: Array, data: Data, rng: Seed = 0) -> Figure:
         scatter.legend(loc="center left", bbox_to_anchor=(1, 0.5), markerscale=2, handletextpad=0, fontsize=12)
     spread = np.sort(z.var(0))[::-1]
     bars.bar(range(1, len(spread) + 1), spread, color=np.where(spread > ACTIVE_VARIANCE, BLUE, GREY))
-    bars.set(xlabel="latents, by rank", ylabel="variance of the code")
+    bars.set(xlabel="latents, by rank", ylabel="variance of the code", xlim=(0.4, len(spread) + 0.6))
     bars.set_title(f"{(spread > ACTIVE_VARIANCE).sum()} of {len(spread)} active")
     bars.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return figure
