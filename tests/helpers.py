@@ -1,6 +1,7 @@
 """Small models, and custom pieces written as a user would write them."""
 
 import numpy as np
+from hypothesis import assume, reject
 
 import refvae
 from refvae.distributions import BaseLaw, Density, Draw, Family
@@ -22,6 +23,16 @@ def assert_close(actual, expected, tolerance=1e-12):
     """Within a share of the largest entry expected."""
     assert np.shape(actual) == np.shape(expected)
     assert np.abs(np.subtract(actual, expected)).max() <= tolerance * np.abs(expected).max()
+
+
+def stable_oracle(*args, **options):
+    """The oracle's trace of a generated problem. One whose steps blow up, and rounding with them, is rejected."""
+    try:
+        trace = refvae.oracle(*args, **options)
+    except refvae.NumericalError:
+        reject()
+    assume(np.abs(trace.G).max() < 1e4)
+    return trace
 
 
 class Exponential(Density):

@@ -42,7 +42,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--rate", type=float, help="the highest rate (default: by the optimizer)")
     parser.add_argument("--schedule", choices=SCHEDULES, help="default: cosine")
     parser.add_argument("--weight-decay", type=float, help="the precision of a prior on the weights, per row")
-    parser.add_argument("--held-out", type=int, metavar="ROWS", help="default: a tenth of them, up to 1,000")
+    parser.add_argument("--held-out", type=int, metavar="ROWS", help="default: a twentieth or so, up to 1,000")
     parser.add_argument("--grey", action="store_true", help="do not resample grey values as bits")
     parser.add_argument("--paper", action="store_true", help="follow Kingma and Welling's recipe")
     parser.add_argument("--out", metavar="FOLDER", help="default: run, run-2, ...")

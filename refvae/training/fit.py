@@ -68,7 +68,7 @@ def fit(
         estimator = "analytic-kl" if "analytic-kl" in applicable(model) and not draws else "pathwise"
     choose("optimizer", optimizer, OPTIMIZERS)
     choose("schedule", schedule, SCHEDULES)
-    tenth = min(len(data) // 10, MOST_HELD_OUT)
+    spare = min(len(data) // 10, max(len(data) // 20, 50), MOST_HELD_OUT)
     if weight_decay is None:
         weight_decay = _default_decay(model, len(data)) if optimizer == "adam" else 0.0
     settings = Settings(
@@ -83,7 +83,7 @@ def fit(
         schedule=schedule,
         warmup=min(steps // 20, 300) * (optimizer == "adam") if warmup is None else count("warmup", warmup, 0),
         weight_decay=[decay and positive("weight_decay", decay) for decay in np.resize(weight_decay, 2).tolist()],
-        held_out=count("held_out", tenth if held_out is None else held_out, 0, len(data) - 1),
+        held_out=count("held_out", spare if held_out is None else held_out, 0, len(data) - 1),
         keep_best=bool(keep_best),
         binarize=bool(binarize) and needs_bits(model, data),
         standardize=eta0 is None and can_standardize(model),

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import refvae
 from refvae import strategies
 from refvae.training import replay, stretch
-from tests.helpers import assert_close, exponential_model, problem, sigma_model
+from tests.helpers import assert_close, exponential_model, problem, sigma_model, stable_oracle
 
 
 def assert_same_trace(fast, plain):
@@ -32,7 +32,8 @@ def test_it_equals_the_oracle_with_every_matrix_delayed_or_none(case, data, smal
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stretch, "SMALLEST_DELAYED", smallest)
         patch.setattr(stretch, "RANK", 6)
-        assert_same_trace(*(train(model, x, eta, rates, **options) for train in (refvae.ascend, refvae.oracle)))
+        plain = stable_oracle(model, x, eta, rates, **options)
+        assert_same_trace(refvae.ascend(model, x, eta, rates, **options), plain)
 
 
 @pytest.mark.parametrize(

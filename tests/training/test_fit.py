@@ -9,7 +9,7 @@ from refvae.optimizers import OPTIMIZERS
 from refvae.training import minibatch
 from refvae.training.session import held_out_rows
 from refvae.training.standardize import Units
-from tests.helpers import assert_close, exponential_model, problem
+from tests.helpers import assert_close, exponential_model, problem, stable_oracle
 
 PLAIN = {"dtype": "float64", "optimizer": "ascent", "schedule": "constant"}
 
@@ -18,7 +18,7 @@ PLAIN = {"dtype": "float64", "optimizer": "ascent", "schedule": "constant"}
 def test_with_one_row_and_plain_ascent_it_equals_the_oracle(case, data):
     model, eta, x, _ = case
     estimator = data.draw(strategies.estimators(model))
-    trace = refvae.oracle(model, x, eta, np.full(6, 1e-5), estimator=estimator)
+    trace = stable_oracle(model, x, eta, np.full(6, 1e-5), estimator=estimator)
     draws = trace.indices[:, None], trace.eps[..., None, :]
     run = refvae.fit(model, x, 6, 1, rate=1e-5, estimator=estimator, eta0=eta, draws=draws, **PLAIN)
     assert np.abs(run.eta - trace.eta[-1]).max() <= 1e-12 * (1 + np.abs(trace.eta[-1]).max())
