@@ -13,7 +13,7 @@ from refvae.distributions.base import HeadShapes
 from refvae.distributions.gaussian import Gaussian, standard_log_density
 from refvae.errors import InputError
 from refvae.inputs import count, generator
-from refvae.layout import Array, Arrays, Block, Gradients, Layout, Seed, sum_rows
+from refvae.layout import Array, Arrays, Block, Gradients, Layout, Seed, lattice, sum_rows
 from refvae.networks import Layer
 from refvae.report import Report, worst
 
@@ -83,16 +83,12 @@ def _agree(samples: Array, nodes: Array, masses: Array, rng: np.random.Generator
     return _within(misses, 6, "in standard errors, the worst miss")
 
 
-def _lattice(axis: Array, dim: int) -> Array:
-    return np.stack(np.meshgrid(*[axis] * dim), -1).reshape(-1, dim)
-
-
 def _nodes(density: Density, dim: int, n: int) -> tuple[Array, Array]:
     """Nodes and cell volumes over the support: its integers, or a double-exponential rule."""
     low, high = density.support
     if density.discrete:
         x = np.arange(max(low, -n), min(high, n) + 1.0)
-        return _lattice(x, dim), np.ones(len(x) ** dim)
+        return lattice(x, dim), np.ones(len(x) ** dim)
     t, step = np.linspace(-3.5, 3.5, n, retstep=True)
     s, ds = np.sinh(t), np.cosh(t) * step
     if np.isfinite([low, high]).all():
@@ -101,7 +97,7 @@ def _nodes(density: Density, dim: int, n: int) -> tuple[Array, Array]:
         x, dx = low + np.exp(2 * s) if low > -np.inf else high - np.exp(2 * s), 2 * np.exp(2 * s)
     else:
         x, dx = np.sinh(s), np.cosh(s)
-    return _lattice(x, dim), _lattice(dx * ds, dim).prod(-1)
+    return lattice(x, dim), lattice(dx * ds, dim).prod(-1)
 
 
 def _density(density: Density, dim: int, one: Arrays, many: Arrays, rng: np.random.Generator) -> Iterator[Clause]:
@@ -141,7 +137,7 @@ def _family(family: Family, dim: int, one: Arrays, many: Arrays, rng: np.random.
     )
 
     # z is a function of a standard normal t, so its density has to be N(t) / |det ∂z/∂t|.
-    t = _lattice(np.arange(-5.55, 5.6, 0.1), dim)
+    t = lattice(np.arange(-5.55, 5.6, 0.1), dim)
     masses, bulk = np.exp(standard_log_density(t)) * 0.1**dim, np.abs(t).max(-1) < 3
     slopes = np.stack([(path(t + step) - path(t - step)) / 2e-5 for step in 1e-5 * np.eye(dim)], 1)
     jacobian, draw = slopes[..., :-1], family.draw(family.base.from_normal(t), one)

@@ -42,6 +42,11 @@ def rows(array: Array) -> Array:
     return array.reshape(-1, array.shape[-1])
 
 
+def lattice(axis: Array, dim: int) -> Array:
+    """Every point (len(axis)^dim, dim) whose coordinates all come from `axis`."""
+    return rows(np.stack(np.meshgrid(*[axis] * dim), -1))
+
+
 def spans(length: int, step: int) -> Iterator[slice]:
     """Consecutive slices of at most `step` (and at least one) that cover range(length)."""
     step = max(step, 1)
@@ -88,9 +93,9 @@ class Layout:
             view[...] = named[name]
         return flat
 
-    def total(self, gradients: Gradients, dtype: Any = np.float64) -> Array:
-        """The flat gradient (size,), summed over rows."""
-        flat = np.empty(self.size, dtype)
+    def total(self, gradients: Gradients, dtype: Any = np.float64, out: Array | None = None) -> Array:
+        """The flat gradient (size,), summed over rows: a new vector, or `out` filled in."""
+        flat = np.empty(self.size, dtype) if out is None else out
         for name, view in self.unpack(flat).items():
             sum_rows(gradients.get(name), view)
         return flat

@@ -13,7 +13,7 @@ from refvae.arguments import Data, checked_data, checked_draws, checked_eta
 from refvae.estimators import draw_axes, estimator_for, row_values
 from refvae.inputs import count
 from refvae.lanes import lanes_for
-from refvae.layout import Array, Gradients, Outer, Seed, spans
+from refvae.layout import Array, Gradients, Outer, Seed, rows, spans
 from refvae.model import Model
 from refvae.trace import draw
 
@@ -51,7 +51,7 @@ def _power_sums(gradient: Array | Outer) -> tuple[Array, Array, Array]:
     delta, a = gradient
 
     def product(left: Array, right: Array) -> Array:
-        return np.ravel(left.reshape(-1, left.shape[-1]).T @ right.reshape(-1, right.shape[-1]))
+        return np.ravel(rows(left).T @ rows(right))
 
     squares = own = product(delta * delta, a * a)
     for s in range(1, len(delta)):

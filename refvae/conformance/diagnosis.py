@@ -76,6 +76,7 @@ def _settle(evidence: Evidence, rough: Explanation) -> list[Explanation]:
     guardable = isinstance(evidence.model.likelihood, Bernoulli) and not rough.variant.likelihood
     small = [name for name in SMALL_NUMBERS if guardable or name != "guard"]
 
+    @cache
     def attempt(*free: str) -> Explanation | None:
         start = rough.setting(**{name: value for name, value in plain.items() if name not in free})
         numbers = [*free, *_fitted(rough)]

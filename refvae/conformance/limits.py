@@ -8,7 +8,7 @@ import numpy as np
 
 from refvae.conformance import parts
 from refvae.conformance.evidence import Evidence, Explanation
-from refvae.conformance.review import VerifyReport
+from refvae.conformance.review import NORMALISER, VerifyReport
 from refvae.conformance.variant import Case
 from refvae.errors import InputError
 from refvae.layout import Arrays
@@ -21,6 +21,7 @@ LIMITS = {
     "log-q-cancels": "log q loses its digits, as when it is computed from z − μ,",
     "log-var-clamped": "the result is that of a clamp on the log-variance or on z",
 }
+UNSAID = {NORMALISER: "kept", "sigma floor": 0.0}  # a report names these only where they differ
 SPECIFIED = {
     "objective": "elbo",
     "reduction": "mean",
@@ -28,8 +29,7 @@ SPECIFIED = {
     "decoder scale": "log-variance",
     "weights": "(out, in)",
     "pool": "bound",
-    "likelihood constant": "kept",
-    "sigma floor": 0.0,
+    **UNSAID,
 }
 FORMS = {"pathwise": "sampled", "analytic-kl": "analytic", "iwae": "sampled"}
 
@@ -77,7 +77,7 @@ def limits_at(evidence: Evidence, right: Explanation, edges: list[tuple[Case, Ar
 def conclude(report: VerifyReport, expect: Mapping[str, Any], strict: bool) -> VerifyReport:
     """Fail a report whose conventions are not the expected ones or, if `strict`, that has limits."""
     if report.kl_weight is not None:  # otherwise the conventions are only a guess
-        found = {"likelihood constant": "kept", "sigma floor": 0.0} | report.conventions
+        found = UNSAID | report.conventions
         for name, wanted in expect.items():
             if found.get(name, wanted) != wanted:
                 report = report.failing(

@@ -14,7 +14,7 @@ from refvae.arguments import Data, checked_eta, checked_rows
 from refvae.errors import InputError, NumericalError
 from refvae.estimators import draw_axes, estimator_for, row_values
 from refvae.exact.truth import Truth
-from refvae.layout import Array, Arrays, spans
+from refvae.layout import Array, Arrays, lattice, spans
 from refvae.model import Model
 from refvae.special import log_sum_exp
 
@@ -33,7 +33,7 @@ class Expectation(NamedTuple):
 def _grid(step: float, radius: float, dim: int) -> Array:
     """The nodes (n, dim) of a cubic lattice that lie in a ball."""
     axis = step * np.arange(-(radius // step), radius // step + 1)
-    nodes: Array = np.stack(np.meshgrid(*[axis] * dim), -1).reshape(-1, dim)
+    nodes = lattice(axis, dim)
     return nodes.compress(np.vecdot(nodes, nodes) <= radius**2, axis=0)
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from refvae.dataset import Dataset
-from refvae.estimators import ESTIMATORS, require_finite_step, row_values
+from refvae.estimators import ESTIMATORS, draw_axes, require_finite_step, row_values
 from refvae.evaluation import as_bits
-from refvae.layout import Array, Matrix, spans, sum_rows
+from refvae.layout import Array, Matrix, spans
 from refvae.optimizers import OPTIMIZERS, SCHEDULES
 from refvae.training.run import Settings
 from refvae.training.standardize import Units
@@ -44,7 +44,7 @@ class Minibatches:
     def draws(self, steps: range) -> Iterator[tuple[Array, Array]]:
         """Each step's row indices (B,) and noise. The rows come in a new order every epoch."""
         settings, rng, size = self.settings, stream(self.settings, NOISE, steps.start), len(self.pool)
-        shape = (settings.k,) * (settings.k > 1) + (settings.batch_size, self.model.latent_dim)
+        shape = (*draw_axes(ESTIMATORS[settings.estimator], settings.k), settings.batch_size, self.model.latent_dim)
         for t in steps:
             if self.given:
                 yield self.given[0][t], self.given[1][t].astype(settings.dtype)
@@ -66,9 +66,8 @@ class Minibatches:
         for t, rate, (indices, eps) in zip(steps, self.rates(steps), self.draws(steps), strict=True):
             x = self.units.rows(self.data, indices, settings.dtype, rng)
             values, gradients = row_values(model, params, as_bits(x, rng) if settings.binarize else x, eps, estimator)
-            h, grads = float(values.mean()), gradients(1 / settings.batch_size)
-            for name, view in views.items():
-                sum_rows(grads.get(name), view)
+            h = float(values.mean())
+            model.layout.total(gradients(1 / settings.batch_size), out=self.G)
             if careful or not math.isfinite(h):
                 require_finite_step(model, h, self.G)
             for name, decay in self.decay.items():

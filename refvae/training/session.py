@@ -9,7 +9,7 @@ import numpy as np
 
 from refvae.dataset import Dataset
 from refvae.errors import NumericalError
-from refvae.estimators import ESTIMATORS, row_values
+from refvae.estimators import ESTIMATORS, draw_axes, row_values
 from refvae.evaluation import as_bits
 from refvae.files import Location
 from refvae.layout import Array, spans
@@ -36,7 +36,7 @@ class Session:
         # The same bits and noise serve every scoring, so that scores differ only through the parameters.
         x = self.units.rows(data, held, settings.dtype)
         self.held_x = as_bits(x, rng) if settings.binarize else x
-        shape = (settings.k,) * (settings.k > 1) + (len(held), model.latent_dim)
+        shape = (*draw_axes(ESTIMATORS[settings.estimator], settings.k), len(held), model.latent_dim)
         self.held_eps = model.posterior.base.sample(rng, shape, settings.dtype)
         # Scoring takes about 2% of the time, and the history stays short.
         self.segment = max(20 * len(held) // settings.batch_size, 25, min(settings.steps // 1000, 2000))
