@@ -1,4 +1,4 @@
-"""The logistic functions, accurate in both tails."""
+"""The logistic functions and the softmax, accurate in both tails."""
 
 import numpy as np
 
@@ -23,3 +23,27 @@ def log_sum_exp(a: Array, axis: int) -> tuple[Array, Array]:
     terms = np.exp(a - top)
     total = terms.sum(axis, keepdims=True)
     return (top + np.log(total)).squeeze(axis), terms / total
+
+
+def _is_largest(a: Array) -> Array:
+    """True at one entry along the last axis: the first of the largest."""
+    chosen: Array = np.arange(a.shape[-1]) == a.argmax(-1, keepdims=True)
+    return chosen
+
+
+def log_softmax(a: Array) -> Array:
+    """a − log Σ e^a along the last axis. The largest term is kept out of the sum, so that log(1 − tiny) is not 0."""
+    shifted = a - a.max(-1, keepdims=True)
+    others = np.where(_is_largest(a), 0, np.exp(shifted))
+    value: Array = shifted - np.log1p(others.sum(-1, keepdims=True))
+    return value
+
+
+def with_zero_sum(slope: Array, logits: Array) -> Array:
+    """A gradient in a softmax's logits, with the largest logit's entry taken as minus the sum of the others.
+
+    That is its value, since a shift of all logits changes nothing; but 1 − p rounds to 0 when p is near 1.
+    """
+    is_largest = _is_largest(logits)
+    others = np.where(is_largest, 0, slope)
+    return np.where(is_largest, -others.sum(-1, keepdims=True), slope)

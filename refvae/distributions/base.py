@@ -7,7 +7,9 @@ returns keeps the leading axes of w.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from contextlib import suppress
+from functools import wraps
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -16,6 +18,29 @@ from refvae.layout import Array, Arrays, Block
 # The arrays that set a distribution, by name: a width if a network computes one, a Block if it is learned.
 HeadShapes: TypeAlias = dict[str, int | Block]
 LogDensity: TypeAlias = tuple[Array, Callable[[Array], Arrays]]
+# For each head, the values at which it is tried, mildest first.
+Edges: TypeAlias = dict[str, tuple[float, ...]]
+Method = TypeVar("Method", bound=Callable[..., LogDensity])
+
+PLAIN_EDGES = (0, 5, -5, 10, -10)  # for a head of which nothing is known
+LOGIT_EDGES = (0, 17, -17, 37, -37, 100, -100, 800, -800)  # where a sigmoid rounds to 1, and where e^l overflows
+
+
+def in_double_precision(log_density: Method) -> Method:
+    """Have a `log_density` work in float64, and answer in the precision that it was given."""
+
+    @wraps(log_density)
+    def widened(self: "Density", x: Array, heads: Arrays) -> LogDensity:
+        dtype = np.result_type(x, *heads.values(), np.float32)
+        wide_heads = {name: np.asarray(head, np.float64) for name, head in heads.items()}
+        value, pullback = log_density(self, np.asarray(x, np.float64), wide_heads)
+
+        def narrow_pullback(w: Array) -> Arrays:
+            return {name: d.astype(np.result_type(dtype, w), copy=False) for name, d in pullback(w).items()}
+
+        return value.astype(dtype, copy=False), narrow_pullback
+
+    return cast(Method, widened)
 
 
 class Density(ABC):
@@ -24,6 +49,14 @@ class Density(ABC):
     support: tuple[float, float] = (-np.inf, np.inf)  # the values that an entry of x may take
     discrete = False  # True if it is normalised over the integers of the support, not over all of it
     gaussian = False  # True for a diagonal Gaussian whose heads, if it has any, are mean and log_var
+    smooth = True  # False if the log density has a kink that moves with the heads
+
+    @property
+    def edges(self) -> Edges:
+        """The values at which each head is tried, mildest first. A head that is left out has no edges."""
+        with suppress(Exception):  # a density may refuse rows of this length
+            return dict.fromkeys(self.heads(2), PLAIN_EDGES)
+        return {}
 
     @abstractmethod
     def heads(self, dim: int) -> HeadShapes:

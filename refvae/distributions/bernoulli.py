@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from refvae.distributions.base import Density, HeadShapes, LogDensity
+from refvae.distributions.base import LOGIT_EDGES, Density, Edges, HeadShapes, LogDensity
 from refvae.layout import Array, Arrays
 from refvae.special import sigmoid
 
@@ -12,6 +12,10 @@ class Bernoulli(Density):
 
     support = (0.0, 1.0)
     discrete = True
+
+    @property
+    def edges(self) -> Edges:
+        return {"logits": LOGIT_EDGES}
 
     def heads(self, dim: int) -> HeadShapes:
         return {"logits": dim}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refvae.distributions.base import BaseLaw, Density, Draw, Family, HeadShapes, LogDensity
+from refvae.distributions.base import BaseLaw, Density, Draw, Edges, Family, HeadShapes, LogDensity
 from refvae.layout import Array, Arrays, Block
 
 LOG_2PI = math.log(2 * math.pi)
@@ -45,6 +45,10 @@ class Gaussian(Density):
     """N(mean, e^log_var). The variance is a "head", one "shared" parameter, or a fixed number."""
 
     variance: str | float = "head"
+
+    @property
+    def edges(self) -> Edges:
+        return {"log_var": (5, -5, 10, -10, 21, -31)} if isinstance(self.variance, str) else {}
 
     def heads(self, dim: int) -> HeadShapes:
         learned: dict[str | float, int | Block] = {"head": dim, "shared": Block((1,))}

@@ -1,0 +1,40 @@
+"""The Laplace likelihood, which an absolute error stands for."""
+
+import math
+
+import numpy as np
+
+from refvae.distributions.base import Density, Edges, HeadShapes, LogDensity
+from refvae.layout import Array, Arrays
+
+
+class Laplace(Density):
+    """Independent entries with p(x) = e^(−|x − mean| / b) / 2b, for b = e^log_scale."""
+
+    smooth = False
+
+    @property
+    def edges(self) -> Edges:
+        return {"log_scale": (0, 5, -5, 10, -10, 20, -20)}
+
+    def heads(self, dim: int) -> HeadShapes:
+        return {"mean": dim, "log_scale": dim}
+
+    def log_density(self, x: Array, heads: Arrays) -> LogDensity:
+        """With u = (x − mean) / b: −Σ |u| + log 2b, d/dmean = sign(u) / b (0 at the kink), d/dlog_scale = |u| − 1."""
+        log_scale = heads["log_scale"]
+        inverse_scale = np.exp(-log_scale)
+        residual = x - heads["mean"]
+        distance = np.abs(residual) * inverse_scale
+
+        def pullback(w: Array) -> Arrays:
+            d_mean = w * np.sign(residual) * inverse_scale
+            return {"x": -d_mean, "mean": d_mean, "log_scale": w * (distance - 1)}
+
+        return -(distance + (log_scale + math.log(2))).sum(-1), pullback
+
+    def sample(self, rng: np.random.Generator, shape: tuple[int, ...], heads: Arrays) -> Array:
+        return rng.laplace(heads["mean"], np.exp(heads["log_scale"]), shape)
+
+
+LIKELIHOOD = {"laplace": Laplace()}

@@ -1,0 +1,72 @@
+"""The multinomial likelihood for a row of counts given its total, from logits."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from refvae.distributions.base import LOGIT_EDGES, Density, Edges, HeadShapes, LogDensity, in_double_precision
+from refvae.distributions.counts import deviance, factorial_rest, log_count, surplus
+from refvae.inputs import count
+from refvae.layout import Array, Arrays
+from refvae.special import log_softmax, with_zero_sum
+
+
+def _sum_and_error(a: Array, b: Array) -> tuple[Array, Array]:
+    """a + b as rounded, and exactly what rounding took from it (Knuth's two-sum)."""
+    total = a + b
+    b_taken = total - a
+    a_taken = total - b_taken
+    return total, (a - a_taken) + (b - b_taken)
+
+
+def _surplus(x: Array, logits: Array, log_expected: Array, p: Array) -> Array:
+    """x − N p, to its last digits even when large counts lie near N p = e^log_expected.
+
+    It is s − p Σ s for s = x − e^(logits + shift), whatever the shift. So the shift that makes s small may be rounded.
+    """
+    shift = log_expected.max(-1, keepdims=True) - logits.max(-1, keepdims=True)
+    s = surplus(x, *_sum_and_error(logits, shift))
+    return with_zero_sum(s - p * s.sum(-1, keepdims=True), p)
+
+
+@dataclass(frozen=True)
+class Multinomial(Density):
+    """N draws among a row's entries, with the probabilities p = softmax(logits).
+
+    The density takes N from each row. `total` is the N of `sample` and `mean`, which have no row to take it from.
+    """
+
+    total: int = 20
+    support = (0.0, np.inf)
+    discrete = True
+
+    def __post_init__(self) -> None:
+        count("total", self.total)
+
+    @property
+    def edges(self) -> Edges:
+        return {"logits": LOGIT_EDGES}
+
+    def heads(self, dim: int) -> HeadShapes:
+        return {"logits": dim}
+
+    @in_double_precision
+    def log_density(self, x: Array, heads: Arrays) -> LogDensity:
+        """log N! + Σ (x log p − log x!), taken as R(N) − Σ R(x) − Σ D(x, N p) (see `counts`). d/dlogits = x − N p."""
+        total = x.sum(-1, keepdims=True)
+        log_p = log_softmax(heads["logits"])
+        log_expected = log_count(total) + log_p
+        slope = np.where(total > 0, _surplus(x, heads["logits"], log_expected, np.exp(log_p)), 0.0)
+        rests = factorial_rest(total)[..., 0] - factorial_rest(x).sum(-1)
+        deviances = deviance(x, slope, log_count(x) - log_expected)
+        return rests - deviances.sum(-1), lambda w: {"logits": w * slope}
+
+    def sample(self, rng: np.random.Generator, shape: tuple[int, ...], heads: Arrays) -> Array:
+        p = np.exp(log_softmax(heads["logits"].astype(float)))
+        return rng.multinomial(self.total, p, shape[:-1]).astype(float)
+
+    def mean(self, heads: Arrays) -> Array:
+        return self.total * np.exp(log_softmax(heads["logits"]))
+
+
+LIKELIHOOD = {"multinomial": Multinomial()}
