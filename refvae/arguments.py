@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from refvae.dataset import Dataset
 from refvae.errors import InputError, NumericalError
-from refvae.inputs import numbers, require_entries, require_support
+from refvae.inputs import numbers, require_entries
 from refvae.layout import Array
 from refvae.model import Model
 
@@ -30,7 +30,7 @@ def checked_x(model: Model, x: ArrayLike, dtype: Any = np.float64) -> Array:
     x = numbers("x", x, dtype)
     if x.ndim not in (1, 2) or x.shape[-1] != model.data_dim or not x.size:
         raise InputError(f"x has shape {x.shape}; it has to be ({model.data_dim},) or (B, {model.data_dim})")
-    require_support("x", x, model.likelihood.support)
+    model.likelihood.require_support("x", x)
     return x
 
 
@@ -55,10 +55,12 @@ def checked_data(model: Model, data: Data, argument: str = "data") -> Dataset:
         raise InputError(f"{argument} is empty: it has shape {shape}")
     if len(shape) != 2 or shape[1] != model.data_dim:
         raise InputError(f"{argument} has shape {shape}; it has to be (N, {model.data_dim}), a row an example")
-    (low, high), extremes = model.likelihood.support, np.array([data.stored.min(), data.stored.max()]) / data.divisor
-    if not (np.isfinite(extremes).all() and low <= extremes[0] and extremes[1] <= high):
+    low, high = model.likelihood.support
+    extremes = np.array([data.stored.min(), data.stored.max()]) / data.divisor
+    in_range = np.isfinite(extremes).all() and low <= extremes[0] and extremes[1] <= high
+    if not (in_range and model.likelihood.takes_any_row_in_range):
         for span in data.spans():
-            require_support(argument, data.rows(span), (low, high), span.start)
+            model.likelihood.require_support(argument, data.rows(span), span.start)
     return data
 
 

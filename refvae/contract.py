@@ -1,5 +1,6 @@
 """The one contract that every density, pathwise family and layer has to meet, ours or a user's."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ Clause: TypeAlias = tuple[str, Report]
 # A piece as one function: named inputs → (outputs, pullback from their weights to the inputs' derivatives).
 Piece: TypeAlias = Callable[[Arrays], tuple[list[Array], Callable[..., Any]]]
 ROWS, SAMPLES = 3, 40_000
+MOST_NODES = 100_000
 
 
 @dataclass(frozen=True)
@@ -83,23 +85,6 @@ def _agree(samples: Array, nodes: Array, masses: Array, rng: np.random.Generator
     return _within(misses, 6, "in standard errors, the worst miss")
 
 
-def _nodes(density: Density, dim: int, n: int) -> tuple[Array, Array]:
-    """Nodes and cell volumes over the support: its integers, or a double-exponential rule."""
-    low, high = density.support
-    if density.discrete:
-        x = np.arange(max(low, -n), min(high, n) + 1.0)
-        return lattice(x, dim), np.ones(len(x) ** dim)
-    t, step = np.linspace(-3.5, 3.5, n, retstep=True)
-    s, ds = np.sinh(t), np.cosh(t) * step
-    if np.isfinite([low, high]).all():
-        x, dx = low + (high - low) * (1 + np.tanh(s)) / 2, (high - low) / 2 / np.cosh(s) ** 2
-    elif np.isfinite([low, high]).any():
-        x, dx = low + np.exp(2 * s) if low > -np.inf else high - np.exp(2 * s), 2 * np.exp(2 * s)
-    else:
-        x, dx = np.sinh(s), np.cosh(s)
-    return lattice(x, dim), lattice(dx * ds, dim).prod(-1)
-
-
 def _density(density: Density, dim: int, one: Arrays, many: Arrays, rng: np.random.Generator) -> Iterator[Clause]:
     def piece(inputs: Arrays) -> tuple[list[Array], Callable[..., Any]]:
         value, pullback = density.log_density(inputs["x"], {name: inputs[name] for name in one})
@@ -111,7 +96,7 @@ def _density(density: Density, dim: int, one: Arrays, many: Arrays, rng: np.rand
     yield from _derivatives(piece, one | many | {"x": x}, {"x", *many}, "x" if many else "", rng)  # a prior needs it
     totals = []
     for n in (201, 300):
-        nodes, cells = _nodes(density, dim, n)
+        nodes, cells = density.nodes(dim, n, one)
         masses = np.exp(density.log_density(nodes, one)[0]) * cells
         totals.append(masses.sum())
     doubt = abs(totals[1] - totals[0])
@@ -183,17 +168,27 @@ def _example(shapes: HeadShapes, given: Arrays, rng: np.random.Generator) -> Arr
     return {name: rng.normal(block.mean, 0.6, block.shape) for name, block in blocks.items()} | given
 
 
+def _longest_row(piece: Density | Family) -> int:
+    """The most entries that can be integrated over: two, or more if each takes only a few values."""
+    if isinstance(piece, Density) and piece.discrete:
+        low, high = piece.support
+        values = max(high - low + 1, 2)
+        return max(int(math.log(MOST_NODES, values)), 2)
+    return 2
+
+
 @np.errstate(all="ignore")
 def check_piece(
     piece: Density | Family | Layer, dim: int = 2, *, at: Arrays | None = None, rng: Seed = 0
 ) -> ContractReport:
     """Hold a piece to the contract, at random heads or parameters, or at those given in `at`.
 
-    `dim` is the length of a distribution's x or z (1 or 2, so that it can be integrated), or of a layer's input.
+    `dim` is the length of a distribution's x or z or of a layer's input. So that it can be integrated, a
+    distribution's is 1 or 2; or more for a discrete density with a small support, such as 16 for bits or one-hot rows.
     """
     rng, given = generator(rng), {name: np.asarray(value, float) for name, value in (at or {}).items()}
     if isinstance(piece, Density | Family):
-        shapes = piece.heads(dim := count("dim", dim, most=2))
+        shapes = piece.heads(dim := count("dim", dim, most=_longest_row(piece)))
         one = _example(shapes, given, rng)
         computed = [name for name, shape in shapes.items() if not isinstance(shape, Block)]
         many = {name: one[name] * rng.uniform(0.7, 1, (ROWS, len(one[name]))) for name in computed}

@@ -32,7 +32,7 @@ class Estimate:
 def needs_bits(model: Model, data: Dataset) -> bool:
     """Whether the likelihood is for bits and the data has grey values."""
     is_grey = ((x > 0) & (x < 1) for x in map(data.rows, data.spans()))
-    return model.likelihood.discrete and model.likelihood.support == (0, 1) and any(map(np.any, is_grey))
+    return model.likelihood.takes_grey and any(map(np.any, is_grey))
 
 
 def as_bits(x: Array, rng: np.random.Generator) -> Array:

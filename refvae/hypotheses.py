@@ -18,10 +18,9 @@ from refvae.model import Model
 from refvae.networks import ACTIVATIONS, Activation, Chain, Heads, Layer
 from refvae.report import Report
 
-# The pieces that the arguments below cover. Any other, a newly shipped one too, can only be probed.
+# The arguments below cover these pieces, with a shipped likelihood that states its growth. Others can only be probed.
 ARGUED = {
     "prior": {"standard", "learned-gaussian", "mixture"},
-    "likelihood": {"bernoulli", "gaussian", "continuous-bernoulli"},
     "posterior": {"gaussian", "full-gaussian", "logistic", "planar-flow"},
 }
 OPEN = "the parameter domain is open"
@@ -61,14 +60,17 @@ def _has_kink(layer: Layer) -> bool:
 
 
 def _known_failures(model: Model, data: Dataset) -> Iterator[tuple[str, str]]:
-    if model.likelihood.discrete and any((data.rows(span) % 1).any() for span in data.spans()):
+    if model.likelihood.takes_grey and any((data.rows(span) % 1).any() for span in data.spans()):
         yield EVIDENCE, "a Bernoulli is not normalised on grey values, so this ELBO bounds no log-likelihood"
     if _has_kink(model.encoder) or _has_kink(model.decoder):
         yield SMOOTH, "a ReLU's kink moves with η, so no one null set covers it (G is still defined)"
+    if not model.likelihood.smooth:
+        name = type(model.likelihood).__name__
+        yield SMOOTH, f"the {name} likelihood's kink moves with η, so no one null set covers it (G is still defined)"
     s = model.settings
-    heavy = s.get("posterior") == "logistic" and (s["likelihood"], s["decoder_variance"]) == ("gaussian", "head")
+    heavy = s.get("posterior") == "logistic" and model.likelihood.growth == "exponential"
     if heavy and not (s["hidden"] and ACTIVATIONS[s["activation"]].bounded):
-        reason = "the decoder's e^−log_var grows exponentially in z, and a logistic tail only falls exponentially"
+        reason = "the log-likelihood grows exponentially in z, and a logistic tail only falls exponentially"
         yield INTEGRABLE, f"{reason}: the ELBO is −∞ for some η"
         yield from ((condition, "for the same reason") for condition in (DOMINATED, SECOND_MOMENT))
 
@@ -122,7 +124,8 @@ def check_hypotheses(model: Model, data: Data, eta: ArrayLike | None = None, rng
     """Report on each condition. Shipped pieces are covered by argument for every η; others are probed at `eta`."""
     data, rng = checked_data(model, data), generator(rng)
     eta = checked_eta(model, model.init(rng) if eta is None else eta)
-    if all(model.settings.get(role) in names for role, names in ARGUED.items()):
+    argued = all(model.settings.get(role) in names for role, names in ARGUED.items())
+    if argued and model.likelihood.growth != "unknown":
         found = {condition: Finding("by construction", reason) for condition, reason in ARGUMENTS.items()}
     else:
         found = _probes(model, eta, data, rng)

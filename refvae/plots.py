@@ -4,6 +4,7 @@ This module needs Matplotlib, so `import refvae` leaves it out: use `from refvae
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,11 @@ def slide(title: str, rows: int = 1, columns: int = 1, **options: Any) -> tuple[
 def _some_rows(model: Model, data: Data, n: int, rng: Seed) -> tuple[Dataset, Array]:
     data = checked_data(model, data)
     return data, generator(rng).permutation(len(data))[:n]
+
+
+def _given(model: Model, x: Array, n: int) -> Model:
+    """The model for n new rows that are like the rows x in what the likelihood does not model, such as totals."""
+    return replace(model, likelihood=model.likelihood.given(x[np.arange(n) % len(x)]))
 
 
 def _image_shape(model: Model, data: Dataset) -> tuple[int, ...] | None:
@@ -113,7 +119,7 @@ def reconstructions(model: Model, eta: Array, data: Data, rng: Seed = 0) -> Figu
     """Rows beside the decoder's mean at their latent code."""
     data, chosen = _some_rows(model, data, 500, rng)
     x, shape = data.rows(chosen), _image_shape(model, data)
-    decoded = decode(model, eta, encode(model, eta, x))
+    decoded = decode(_given(model, x, len(x)), eta, encode(model, eta, x))
     if shape:
         figure, axes = slide("Reconstructions", 1, 2, gridspec_kw={"wspace": 0.1})
         for panel, rows, name in zip(axes, (x, decoded), ("data", "decoder's mean"), strict=True):
@@ -137,9 +143,11 @@ def samples(model: Model, eta: Array, data: Data, rng: Seed = 0) -> Figure:
     if shape:
         figure, (axes,) = slide("Samples: the decoder's mean at z from the prior")
         across = round(12 * shape[0] / shape[1]) or 1
-        _mosaic(axes, sample(model, eta, 6 * across, rng, means=True), shape, across, x)
+        means = sample(_given(model, x, 6 * across), eta, 6 * across, rng, means=True)
+        _mosaic(axes, means, shape, across, x)
         return figure
-    (figure, axes), drawn = _column_panels("Samples against the data", data), sample(model, eta, 5000, rng)
+    figure, axes = _column_panels("Samples against the data", data)
+    drawn = sample(_given(model, x, 5000), eta, 5000, rng)
     for column, panel in enumerate(axes):
         edges = np.histogram_bin_edges(np.quantile([*x[:, column], *drawn[:, column]], [0.002, 0.998]), 24)
         panel.hist(x[:, column], edges, weights=np.full(len(x), 1 / len(x)), color=GREY, alpha=0.6, label="data")

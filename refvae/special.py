@@ -25,7 +25,7 @@ def log_sum_exp(a: Array, axis: int) -> tuple[Array, Array]:
     return (top + np.log(total)).squeeze(axis), terms / total
 
 
-def _is_largest(a: Array) -> Array:
+def is_largest(a: Array) -> Array:
     """True at one entry along the last axis: the first of the largest."""
     chosen: Array = np.arange(a.shape[-1]) == a.argmax(-1, keepdims=True)
     return chosen
@@ -34,7 +34,7 @@ def _is_largest(a: Array) -> Array:
 def log_softmax(a: Array) -> Array:
     """a − log Σ e^a along the last axis. The largest term is kept out of the sum, so that log(1 − tiny) is not 0."""
     shifted = a - a.max(-1, keepdims=True)
-    others = np.where(_is_largest(a), 0, np.exp(shifted))
+    others = np.where(is_largest(a), 0, np.exp(shifted))
     value: Array = shifted - np.log1p(others.sum(-1, keepdims=True))
     return value
 
@@ -44,6 +44,6 @@ def with_zero_sum(slope: Array, logits: Array) -> Array:
 
     That is its value, since a shift of all logits changes nothing; but 1 − p rounds to 0 when p is near 1.
     """
-    is_largest = _is_largest(logits)
-    others = np.where(is_largest, 0, slope)
-    return np.where(is_largest, -others.sum(-1, keepdims=True), slope)
+    top = is_largest(logits)
+    others = np.where(top, 0, slope)
+    return np.where(top, -others.sum(-1, keepdims=True), slope)

@@ -10,18 +10,16 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from refvae.distributions import catalogue
-from refvae.distributions.gaussian import Gaussian
+from refvae.distributions.gaussian import WIDE_LOG_VAR_EDGES
 from refvae.estimators import applicable
 from refvae.layout import Array
 from refvae.mlp import mlp_vae
 from refvae.model import Model
 from refvae.networks import ACTIVATIONS
 
-EDGES = {
-    "logits": [0, 17, -17, 37, -37, 100, -100, 800, -800, 1000, -1000],
-    "log_var": [0, -12, -31, -60, -80, 21, 40],
-    "hidden": [0, 20, -20, 40, -40],
-}
+UNIT_EDGES = (0, 20, -20, 40, -40)  # of a hidden unit's bias
+DATA_REACH = 3
+LARGEST_EXPONENT = 10
 
 
 @st.composite
@@ -59,28 +57,45 @@ def models(draw: st.DrawFn, /, max_dim: int = 4, max_depth: int = 2, **fixed: An
     return mlp_vae(**chosen)
 
 
+def _edges(model: Model) -> dict[str, tuple[float, ...]]:
+    """For each layer that has edges, the values that its bias is set to."""
+    hidden = {name.removesuffix(".bias") for name in model.layout.blocks if ".hidden" in name and name.endswith("bias")}
+    return {
+        **{f"prior.{head}": edges for head, edges in model.prior.edges.items()},
+        **{f"decoder.{head}": edges for head, edges in model.likelihood.edges.items()},
+        "encoder.log_var": WIDE_LOG_VAR_EDGES,
+        **dict.fromkeys(sorted(hidden), UNIT_EDGES),
+    }
+
+
+def _exponent_weights(model: Model) -> dict[str, str]:
+    """For each head that the likelihood may exponentiate, the name of the weights that feed it."""
+    heads = () if model.likelihood.growth == "polynomial" else model.likelihood.edges
+    weights = {head: f"decoder.{head}.weight" for head in heads}
+    return {head: name for head, name in weights.items() if name in model.layout.blocks}
+
+
 @st.composite
 def parameters(draw: st.DrawFn, model: Model, extreme: bool = False) -> Array:
-    """η in the model's domain, within [−1, 1]. If `extreme`, biases put logits, variances and units at edges."""
+    """η in the model's domain, within [−1, 1]. If `extreme`, biases put heads and hidden units at their edges."""
     params = model.unpack(draw(_arrays((model.layout.size,), 1)))
-    edges = {key: draw(st.lists(st.sampled_from(EDGES[key]), min_size=1, max_size=3)) for key in EDGES if extreme}
     for name, block in model.layout.blocks.items():
         params[name] += block.mean
-        for key in edges:
-            if key in name and not name.endswith("weight"):
-                params[name][...] = np.resize(edges[key], block.shape)
-    if extreme and isinstance(model.likelihood, Gaussian) and "decoder.log_var.weight" in params:
-        params["decoder.log_var.weight"] *= 0  # z can be 1e9, and e^(weight × z) would overflow
+    if extreme:
+        for layer, edges in _edges(model).items():
+            for name in params.keys() & {layer, f"{layer}.bias"}:
+                values = draw(st.lists(st.sampled_from(edges), min_size=1, max_size=3))
+                params[name][...] = np.resize(values, params[name].shape)
+        for name in _exponent_weights(model).values():
+            params[name] *= 0  # z can be 1e9, and e^(weight × z) would overflow
     return draw(st.just(model.pack(params)).filter(lambda _: not model.domain or model.domain(params)))
 
 
 @st.composite
 def data(draw: st.DrawFn, model: Model, max_rows: int = 3) -> Array:
     """Rows (N, D) on which the likelihood is normalised."""
-    low, high = np.clip(model.likelihood.support, -3, 3).tolist()
-    x = draw(_arrays((draw(st.integers(1, max_rows)), model.data_dim), high - max(low, 0)))
-    x = (x if low < 0 else low + np.abs(x)).clip(low, high)
-    return x.round() if model.likelihood.discrete else x
+    shape = draw(st.integers(1, max_rows)), model.data_dim
+    return model.likelihood.example_rows(draw(_arrays(shape, 1)), DATA_REACH)
 
 
 def noise(model: Model, shape: tuple[int, ...] = ()) -> st.SearchStrategy[Array]:
@@ -112,9 +127,23 @@ class Problem(NamedTuple):
     eps: Array
 
 
+@np.errstate(all="ignore")
+def _without_overflow(problem: Problem) -> Problem:
+    """The problem with the weights of a head scaled down, where e^head would be out of all proportion."""
+    model, eta, x, eps = problem
+    params = model.unpack(eta.copy())
+    z = model.posterior.draw(eps, model.encoder(params, x)[0]).z
+    heads = model.decoder(params, z)[0]
+    for head, name in _exponent_weights(model).items():
+        params[name] /= max(np.abs(heads[head]).max() / LARGEST_EXPONENT, 1)
+    return problem._replace(eta=model.pack(params))
+
+
 @st.composite
 def problems(draw: st.DrawFn, /, extreme: bool = False, max_rows: int = 3, **options: Any) -> Problem:
     """A model with parameters, data and noise to match. `options` go to `models`."""
     model = draw(models(**options))
     x = draw(data(model, max_rows))
-    return Problem(model, draw(parameters(model, extreme)), x, draw(noise(model, (len(x),))))
+    eta = draw(parameters(model, extreme))
+    eps = draw(noise(model, (len(x),)))
+    return _without_overflow(Problem(model, eta, x, eps))

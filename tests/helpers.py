@@ -16,7 +16,7 @@ def problem(seed=0, rows=3, spread=0.5, data_dim=3, latent_dim=2, hidden=(4,), *
     eta = model.init(rng) * 0.5 + spread * rng.normal(size=model.layout.size)
     x = rng.random((rows, data_dim))
     eps = model.posterior.base.sample(rng, (rows, latent_dim))
-    return model, eta, x.round() if model.likelihood.discrete else x, eps
+    return model, eta, model.likelihood.example_rows(2 * x - 1, 3) if model.likelihood.discrete else x, eps
 
 
 def assert_close(actual, expected, tolerance=1e-12):

@@ -22,6 +22,61 @@ def normal(x, mean, log_var):
     return (-((x - mean) ** 2) / exp(log_var) - log_var - mp.log(2 * mp.pi)).sum(-1) / 2
 
 
+log_gamma = np.frompyfunc(mp.loggamma, 1, 1)
+
+
+def poisson(x, head):
+    return (x * head("log_rate") - exp(head("log_rate")) - log_gamma(x + 1)).sum()
+
+
+def negative_binomial(x, head):
+    m = exp(head("log_mean"))
+    r = exp(head("log_dispersion"))
+    log_choices = log_gamma(x + r) - log_gamma(r) - log_gamma(x + 1)
+    return (log_choices + r * log(r / (r + m)) + x * log(m / (r + m))).sum()
+
+
+def laplace(x, head):
+    scale = exp(head("log_scale"))
+    return -(abs(x - head("mean")) / scale + log(2 * scale)).sum()
+
+
+def categorical(x, head):
+    odds = exp(head("logits"))
+    return (x * log(odds / odds.sum())).sum()
+
+
+def multinomial(x, head):
+    return log_gamma(x.sum() + 1) - log_gamma(x + 1).sum() + categorical(x, head)
+
+
+FORMULAS = {
+    "poisson": poisson,
+    "negative-binomial": negative_binomial,
+    "laplace": laplace,
+    "categorical": categorical,
+    "multinomial": multinomial,
+}
+
+
+def likelihood_and_gradient(name, x, heads, digits):
+    """The "value" of one of FORMULAS for a row, and its derivative in each head, by a central difference."""
+    with mp.workdps(digits):
+        x = exact(x)
+        heads = {head: exact(values) for head, values in heads.items()}
+        step = mp.mpf(10) ** -(digits // 3)
+
+        def moved(head, by):
+            return FORMULAS[name](x, (heads | {head: heads[head] + by}).get)
+
+        truth = {"value": float(FORMULAS[name](x, heads.get))}
+        moves = np.eye(len(x), dtype=int).astype(object) * step
+        for head in heads:
+            slopes = [(moved(head, move) - moved(head, -move)) / (2 * step) for move in moves]
+            truth[head] = np.array([mp.chop(slope, step**1.5) for slope in slopes], float)  # 0 stays exactly 0
+        return truth
+
+
 def network(s, p, name, a):
     for i in range(len(s["hidden"])):
         a = ACTIVATIONS[s["activation"]](p[f"{name}.hidden{i}.weight"] @ a + p[f"{name}.hidden{i}.bias"])
@@ -34,6 +89,8 @@ def log_joint(s, p, x, z, prior=True):
         log_var = head("log_var") if variance == "head" else p.get("decoder.log_var")
         mean = sigmoid(head("mean")) if s["decoder_mean"] == "sigmoid" else head("mean")
         value = normal(x, mean, mp.log(variance) if log_var is None else log_var)
+    elif s["likelihood"] in FORMULAS:
+        value = FORMULAS[s["likelihood"]](x, head)
     elif s["likelihood"] == "bernoulli":
         value = -(x * softplus(-head("logits")) + (1 - x) * softplus(head("logits"))).sum()
     else:

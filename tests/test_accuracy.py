@@ -17,6 +17,7 @@ MODELS = [
     GAUSSIAN | {"decoder_variance": "shared", "prior": "learned-gaussian"},
     GAUSSIAN | {"decoder_variance": 0.3, "decoder_mean": "sigmoid"},
     {"likelihood": "continuous-bernoulli", "prior": "mixture"},
+    *({"likelihood": name} for name in precise.FORMULAS),
     {"posterior": "full-gaussian", "latent_dim": 3, "prior": "learned-gaussian", "hidden": (2,)},
     {"posterior": "full-gaussian", "latent_dim": 1},
     {"posterior": "logistic"},

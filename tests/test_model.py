@@ -63,7 +63,7 @@ def test_a_planar_map_needs_a_direction():
         ({"hidden": (0,)}, "a width in hidden"),
         ({"hidden": (10**6, 10**6)}, "number of parameters"),
         ({"activation": "gelu"}, "activation is 'gelu'"),
-        ({"likelihood": "poisson"}, "likelihood is 'poisson'"),
+        ({"likelihood": "weibull"}, "likelihood is 'weibull'"),
         ({"decoder_variance": 2.0}, "only with"),
         ({"decoder_mean": "sigmoid"}, "only with"),
         ({"likelihood": "gaussian", "decoder_variance": -1}, "positive"),

@@ -39,7 +39,7 @@ def configure(parser: ArgumentParser) -> None:
 def _preparation(args: Namespace, model: Model, data: Dataset) -> dict[str, Any]:
     """What is done to the data, in the form that `prepared` applies and the trace keeps."""
     about = provenance(args, data)
-    if model.likelihood.discrete and not args.grey:
+    if model.likelihood.takes_grey and not args.grey:
         say("binarized: 1 above half of full scale, otherwise 0")
         return about | {"threshold": 0.5}
     if can_standardize(model):
@@ -88,7 +88,7 @@ def run(args: Namespace) -> int:
     before = _scores(model, model.init(args.seed), sets)
     # A step's curvature grows with the widths. Should a default rate still prove too high, it is lowered.
     width = max([model.data_dim, *model.settings["hidden"]])
-    default = min(0.01, 0.25 / model.data_dim, 1.3 / width) / (1 if model.likelihood.discrete else 4)
+    default = min(0.01, 0.25 / model.data_dim, 1.3 / width) / (1 if model.likelihood.takes_grey else 4)
     rates = [default / 4**n for n in range(RETRIES)] if args.rate is None else [positive("--rate", args.rate)]
     for rate in rates:
         trace, stop = _train(args, model, sets["training"], rate)

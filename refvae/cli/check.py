@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from refvae.checker import check_gradient
 from refvae.cli.options import add_data_options, add_model_options, data_and_model
 from refvae.cli.output import STATUS, show
@@ -56,7 +58,11 @@ def _gradients(model: Model, seed: int) -> Iterator[tuple[str, Report]]:
 
 def run(args: Namespace) -> int:
     data, model = data_and_model(args)
-    rows = data.rows(slice(1)).round() if model.likelihood.discrete and not args.grey else data
+    rows = data.rows(slice(1)).round() if model.likelihood.takes_grey and not args.grey else data
+    subject = "Hypotheses" + ", with the data binarized" * (rows is not data)
+    if args.data is None and model.likelihood.takes_whole_numbers:  # the digits need not lie in its support
+        rows = model.likelihood.example_rows(np.zeros((1, model.data_dim)))
+        subject = "Hypotheses, with a row of the likelihood's own test data"
     hypotheses, gradients = check_hypotheses(model, rows), dict(_gradients(model, args.seed))
     table = {
         name: {"verdict": r.verdict, "resolution": getattr(r, "resolution", None)} for name, r in gradients.items()
@@ -65,7 +71,6 @@ def run(args: Namespace) -> int:
     lines += [f"{name}: {report}" for name, report in gradients.items() if not report]
     verdict = worst([hypotheses, *gradients.values()])
     conditions = {name: finding._asdict() for name, finding in hypotheses.conditions.items()}
-    subject = "Hypotheses" + ", with the data binarized" * (rows is not data)
     header = f"{'Gradient':<34}{'Verdict':<14}Smallest error visible"
     show(
         args,

@@ -52,10 +52,13 @@ def configure(parser: ArgumentParser) -> None:
 def _describe(run: Run) -> None:
     s = run.settings
     say(f"{s.steps:,} steps of {s.batch_size} rows, {s.dtype}, {s.estimator}; {s.optimizer}, {s.schedule} {s.rate:g}")
+    is_whole = run.model.likelihood.takes_whole_numbers
+    is_scaled = s.standardize and not is_whole
     facts = [
         (s.binarize, "grey values are resampled as bits each time that they are used, in evaluation too"),
-        (s.standardize, "trained in standard units; the model and the ELBO are in the data's own"),
-        (s.standardize, "a column that mostly repeats one value, if there is one, is trained with a little noise"),
+        (s.standardize and is_whole, "the encoder is trained in standard units; the counts stay as they are"),
+        (is_scaled, "trained in standard units; the model and the ELBO are in the data's own"),
+        (is_scaled, "a column that mostly repeats one value, if there is one, is trained with a little noise"),
         (any(s.weight_decay), "weight decay {:.2g} in the decoder and {:.2g} in the encoder".format(*s.weight_decay)),
         (s.held_out, f"{s.held_out:,} rows are held out, and the parameters that do best on them are kept"),
     ]

@@ -83,7 +83,9 @@ def read(source: dict[str, Any], like: dict[str, Any] | None = None) -> Dataset:
         raise InputError(f"the columns are {', '.join(data.headings)}; in training they were {', '.join(headings)}")
     if divisor not in (None, data.divisor) and data.stored.max() > 1:
         data = replace(data, divisor=divisor or 1.0)
-        notes = [note for note in notes if not note.startswith("divided")] + [f"divided the values by {divisor:g}"]
+        notes = [note for note in notes if not note.startswith("divided")]
+        if data.divisor != 1:
+            notes.append(f"divided the values by {divisor:g}")
     say("; ".join([f"{Path(source['source']).name}: {len(data):,} rows of {data.stored.shape[1]:,}", *notes]))
     return data
 
@@ -91,9 +93,10 @@ def read(source: dict[str, Any], like: dict[str, Any] | None = None) -> Dataset:
 def data_and_model(args: Namespace, **gaussian: Any) -> tuple[Dataset, Model]:
     """Bernoulli for values in [0, 1] and for whole-number pixels, which are scaled to it; otherwise Gaussian.
 
-    `gaussian` holds the command's defaults for a Gaussian decoder.
+    `gaussian` holds the command's defaults for a Gaussian decoder. Counts and one-hot rows stay as they are stored.
     """
-    data = read(source_from(args))
+    as_stored = args.likelihood and catalogue("likelihood")[args.likelihood].takes_whole_numbers
+    data = read(source_from(args), {"divisor": 1.0} if as_stored else None)
     low, high = (float(value) / data.divisor for value in (data.stored.min(), data.stored.max()))
     width, faces = data.stored.shape[1], data.image_shape == (28, 20)
     whole = 1 < high <= 255 and width >= 49 and not any((data.rows(span) % 1).any() for span in data.spans())
@@ -101,7 +104,7 @@ def data_and_model(args: Namespace, **gaussian: Any) -> tuple[Dataset, Model]:
     likelihood = args.likelihood or (
         "bernoulli" if low >= 0 and (high <= 1 or whole) and not (faces or asked) else "gaussian"
     )
-    if likelihood != "gaussian" and low >= 0 and high > 1:
+    if catalogue("likelihood")[likelihood].support == (0, 1) and not as_stored and low >= 0 and high > 1:
         data = replace(data, divisor=data.divisor * high)
         say(f"divided the values by {high:g}, the largest, for the {likelihood} likelihood; see --likelihood")
     defaults = ({"latent_dim": 10, "hidden": [200]} if faces else {}) | (gaussian if likelihood == "gaussian" else {})

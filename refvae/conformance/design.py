@@ -1,19 +1,19 @@
 """The cases that a candidate is run on: ordinary ones that hide nothing, and one for each edge."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from refvae.conformance import parts
-from refvae.conformance.variant import Case, Variant, read_encoder
+from refvae.conformance.variant import Case, Variant, evaluate, read_encoder
 from refvae.errors import InputError
 from refvae.layout import Array, Arrays, rows
 from refvae.model import Model
 from refvae.networks import Chain, Heads, Layer, Linear
 
-LOGIT_EDGES = (0, 17, -17, 37, -37, 100, -100, 800, -800)
-LOG_VAR_EDGES = (5, -5, 10, -10, 21, -31, 40, -60)
+LOG_VAR_EDGES = (5, -5, 10, -10, 21, -31, 40, -60)  # of the encoder
 # The largest |W a| of a layer. These keep right but naive code accurate: no logit is beyond ±5.
 REACH = {"log_var": 0.8, "lower": 0.6, "mean": 1.5, "logits": 2.5}
 
@@ -69,13 +69,10 @@ def ordinary_case(
     """Noise of shape (*shape, K). If `alike`, all rows and draws are the same, and so are a bound's weights."""
     for _ in range(100):
         params = {n: _single(rng.normal(b.mean, 0.3, b.shape)) for n, b in model.layout.blocks.items()}
-        low, high = np.clip(model.likelihood.support, -1.5, 1.5)
-        x = rng.uniform(low, high, (shape[-1], model.data_dim))
-        x[-1] = low + high - x[0]  # every column has both bits
-        x, eps = (
-            _single(x.round() if model.likelihood.discrete else x),
-            noise_like(model, (*shape, model.latent_dim), rng),
-        )
+        t = rng.uniform(-1, 1, (shape[-1], model.data_dim))
+        t[-1] = -t[0]  # every column of bits has both
+        x = _single(model.likelihood.example_rows(t))
+        eps = noise_like(model, (*shape, model.latent_dim), rng)
         if alike:
             x[:], eps[:] = x[0], eps[0, 0]
         _tune(model.encoder, params, x, rng)
@@ -101,15 +98,24 @@ def ordinary_cases(model: Model, shape: tuple[int, ...], rng: np.random.Generato
     return [*cases, *alike, *cut]
 
 
-def edge_cases(cut: Case, variant: Variant) -> Iterator[Case]:
-    """A cut case with one head held at each edge, as the variant reads that head."""
-    for layer, edges, scale in (
-        ("decoder.logits", LOGIT_EDGES, None),
-        ("encoder.log_var", LOG_VAR_EDGES, variant.scale),
-        ("decoder.log_var", LOG_VAR_EDGES[:6], variant.output_scale),
-    ):
-        own = {name: block for name, block in cut.params.items() if name.startswith(layer)}
-        for edge in edges if own else ():
-            raw = parts.write_scale(scale, edge) if scale else edge
-            held = {name: _single(np.full_like(p, 0 if name.endswith("weight") else raw)) for name, p in own.items()}
-            yield cut._replace(name=f"edge {layer} {edge}", params=cut.params | held)
+def _held(cut: Case, layer: str, edge: float, fill: Callable[[tuple[int, ...]], Array]) -> Iterator[Case]:
+    """The case with the layer's output held at fill(shape); nothing, if the model has no such layer."""
+    own = {name: block for name, block in cut.params.items() if name == layer or name.startswith(f"{layer}.")}
+    held = {name: np.zeros_like(p) if name.endswith("weight") else _single(fill(p.shape)) for name, p in own.items()}
+    if held:
+        yield cut._replace(name=f"edge {layer} {edge}", params=cut.params | held)
+
+
+def edge_cases(model: Model, cut: Case, variant: Variant) -> Iterator[Case]:
+    """A cut case with one head held at each edge, as the variant reads that head.
+
+    An edge at which a likelihood has no finite value of its own is left out.
+    """
+    for head, edges in model.likelihood.edges.items():
+        for edge in edges:
+            raw = parts.write_scale(variant.output_scale, edge) if head == "log_var" else edge
+            cases = _held(cut, f"decoder.{head}", edge, partial(model.likelihood.head_at_edge, raw))
+            yield from (case for case in cases if np.isfinite(evaluate(variant, model, case).value))
+    for edge in LOG_VAR_EDGES:
+        raw = parts.write_scale(variant.scale, edge)
+        yield from _held(cut, "encoder.log_var", edge, partial(np.full, fill_value=raw))

@@ -80,6 +80,9 @@ class Evidence:
         layer's does not jump at a kink. Where all draws are alike, it does not matter how they are pooled.
         """
         last = [name for name in self.whole.blocks if name in self.model.decoder.blocks and "hidden" not in name]
+        reference = self.outcome(Variant(estimator=self.estimator), 0)
+        if not any(self.block(reference, name).any() for name in last):
+            last = []  # a likelihood with one outcome, such as a categorical of one class, shows nothing
         enough = 1 + 4 // (sum(self.observed[0][name].size for name in last) or 1)
         plain, cut = self.named("alike") or self.named("ordinary"), self.named("cut alike") or self.named("cut")
         blocks = self.whole.blocks

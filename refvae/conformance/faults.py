@@ -17,9 +17,10 @@ from refvae.distributions.planar_flow import PlanarFlow
 from refvae.estimators import ESTIMATORS, applicable
 from refvae.model import Model
 
+NORMALISER = "likelihood constant"  # the terms that hold no parameter: leaving them out is a convention
 # Each slot holds at most one option. The stages are in the order in which cases can tell them apart.
 STAGES = (
-    ("decoder mean", "decoder scale", "decoder activation", "likelihood"),
+    ("decoder mean", "decoder scale", "decoder activation", "likelihood", NORMALISER),
     ("scale", "sources", "activation", "sampler", "noise"),
     ("kl", "kl formula", "kl flows", "prior flows", "z flows", "log det"),
     ("pool", "temperature"),
@@ -41,6 +42,9 @@ def _decoder_options(model: Model) -> Iterator[Option]:
     if "logits" in heads:
         text = "A sigmoid is applied twice: probabilities go into a loss that expects logits."
         yield Option("decoder activation", "sigmoid-twice", {"on_output": "sigmoid"}, text)
+    if model.likelihood.constant_term:
+        yield Option(NORMALISER, "kept")
+        yield Option(NORMALISER, "dropped", {"constant_term_dropped": True})
     if isinstance(model.likelihood, Bernoulli):
         logs: list[Any] = [lambda x: np.maximum(np.log(x), -100), lambda x: np.log(x.clip(1e-7, 1 - 1e-7))]
         logs += [lambda x, guard=guard: np.log(x + guard) for guard in (1e-6, 1e-7, 1e-8, 1e-10, 1e-12)]

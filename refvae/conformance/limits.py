@@ -8,7 +8,8 @@ import numpy as np
 
 from refvae.conformance import parts
 from refvae.conformance.evidence import Evidence, Explanation
-from refvae.conformance.review import NORMALISER, VerifyReport
+from refvae.conformance.faults import NORMALISER
+from refvae.conformance.review import VerifyReport
 from refvae.conformance.variant import Case
 from refvae.errors import InputError
 from refvae.layout import Arrays
@@ -50,6 +51,8 @@ def kinds_of_limit(case: Case) -> list[str]:
     _, layer, edge = case.name.split()
     if layer.endswith("logits"):
         return ["kink-at-zero" if edge == "0" else "log-clamped", "overflow"]
+    if not layer.endswith("log_var"):
+        return ["log-clamped", "overflow"]
     return ["log-q-cancels"] * (layer.startswith("encoder") and int(edge) < 0) + ["log-var-clamped", "overflow"]
 
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from refvae.conformance.diagnosis import Diagnosis
 from refvae.conformance.evidence import VALUE, Evidence, Explanation
+from refvae.conformance.faults import NORMALISER
 from refvae.conformance.variant import Variant
 from refvae.distributions.gaussian import LOG_2PI, Gaussian
 from refvae.report import Report
 
 Findings: TypeAlias = dict[str, str]  # a fault's id, and what to tell the author
-NORMALISER = "likelihood constant"  # a fixed variance's: leaving it out is a convention
 CONSTANTS = {
     "iwae-log-k-missing": "The bound lacks its − log k.",
     "gaussian-constant-dropped": "log 2π is missing from the Gaussian likelihood.",
@@ -125,7 +125,8 @@ class Reading(NamedTuple):
         """The same conventions without the faults."""
         options, variant = self.explanation.options, self.explanation.variant
         right = Explanation(factor=self.explanation.factor).adding(*(o for o in options if not o.review))
-        constant = variant.constant if NORMALISER in self.conventions else 0.0
+        is_convention = NORMALISER in self.conventions and all(option.slot != NORMALISER for option in options)
+        constant = variant.constant if is_convention else 0.0
         return right.setting(
             floor=variant.floor, guard=variant.guard, constant=constant, weight=self.conventions.get("beta", 1.0)
         )

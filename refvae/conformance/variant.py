@@ -38,6 +38,7 @@ class Variant:
     output_scale: str = "log-variance"
     likelihood: Callable[..., Any] | None = None  # in place of the model's
     guard: float = 0.0  # log(p + guard)
+    constant_term_dropped: bool = False  # the likelihood's, such as a Poisson's log x!
     estimator: str = "pathwise"
     log_q: Callable[..., parts.LogQ] = parts.log_q_from_noise
     kl_power: float = 1.0  # the KL sees σ^power,
@@ -89,6 +90,8 @@ def log_likelihood(v: Variant, model: Model, x: Array, raw: Arrays) -> LogDensit
         slopes["log_var"] = slope * log_var_slope
     density = v.likelihood or (parts.guarded(v.guard) if v.guard else model.likelihood.log_density)
     value, pullback = density(x, heads)
+    if v.constant_term_dropped and model.likelihood.constant_term:
+        value = value - model.likelihood.constant_term(x)
     return value, lambda w: {name: d * slopes.get(name, 1) for name, d in pullback(w).items()}
 
 

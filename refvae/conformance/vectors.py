@@ -79,7 +79,7 @@ def make_cases(model: Model, estimator: str = "pathwise", rng: Seed = 0) -> dict
     count("the number of parameters, for portable cases,", model.layout.size, most=MOST_PARAMETERS)
     rng = generator(rng)
     cases = ordinary_cases(model, case_shape(model, estimator, None, None), rng)
-    edges = edge_cases(next(case for case in cases if case.name.startswith("cut")), Variant())
+    edges = edge_cases(model, next(case for case in cases if case.name.startswith("cut")), Variant())
     return {
         "format": "refvae-cases",
         "version": VERSION,

@@ -91,7 +91,7 @@ def _examine(
 ) -> VerifyReport:
     """The report on the candidate in one weight layout."""
     model = caller.model
-    if model.likelihood.discrete and not all(np.isfinite(block).all() for block in caller(cases[0]).values()):
+    if model.likelihood.takes_grey and not all(np.isfinite(block).all() for block in caller(cases[0]).values()):
         cases = [case._replace(x=0.125 + 0.625 * case.x) for case in cases]  # it may take the log of the data
     repeats = [caller(cases[0]) for _ in range(3)]
     _require_finite(repeats[0], cases[0])
@@ -121,7 +121,7 @@ def _examine(
         if all(np.array_equal(other[name], observed[0][name]) for name in model.decoder.blocks):
             report = report.failing(IGNORES, "noise-ignored")
     if report.verdict == "pass":
-        edges = edge_cases(cases[evidence.named("cut")[0]], reading.explanation.variant)
+        edges = edge_cases(model, cases[evidence.named("cut")[0]], reading.explanation.variant)
         limits = limits_at(evidence, reading.explanation, [(case, _attempt(caller, case)) for case in edges])
         report = replace(report, limits=report.limits | limits)
     return report

@@ -5,14 +5,17 @@ and its pullback takes one weight for each row as a column w (..., 1). Every der
 returns keeps the leading axes of w.
 """
 
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
-from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
+from refvae.distributions.nodes import Rule, interval_rule, product_rule, split_rule, whole_rule
+from refvae.inputs import require_entries, require_support
 from refvae.layout import Array, Arrays, Block
 
 # The arrays that set a distribution, by name: a width if a network computes one, a Block if it is learned.
@@ -20,10 +23,14 @@ HeadShapes: TypeAlias = dict[str, int | Block]
 LogDensity: TypeAlias = tuple[Array, Callable[[Array], Arrays]]
 # For each head, the values at which it is tried, mildest first.
 Edges: TypeAlias = dict[str, tuple[float, ...]]
+Growth: TypeAlias = Literal["polynomial", "exponential", "unknown"]
 Method = TypeVar("Method", bound=Callable[..., LogDensity])
 
 PLAIN_EDGES = (0, 5, -5, 10, -10)  # for a head of which nothing is known
 LOGIT_EDGES = (0, 17, -17, 37, -37, 100, -100, 800, -800)  # where a sigmoid rounds to 1, and where e^l overflows
+MILD_HEADS = (0.1, 0.9)  # values that suit a head whether it is a logit, a log, a scale or a probability
+REAL_REACH = 1.5  # of test data
+COUNT_REACH = 30
 
 
 def in_double_precision(log_density: Method) -> Method:
@@ -44,12 +51,34 @@ def in_double_precision(log_density: Method) -> Method:
 
 
 class Density(ABC):
-    """A prior or a likelihood."""
+    """A prior or a likelihood. All but its formulas has a default, from `support`, `discrete` and its sampler."""
 
     support: tuple[float, float] = (-np.inf, np.inf)  # the values that an entry of x may take
     discrete = False  # True if it is normalised over the integers of the support, not over all of it
     gaussian = False  # True for a diagonal Gaussian whose heads, if it has any, are mean and log_var
     smooth = True  # False if the log density has a kink that moves with the heads
+    # constant_term(x): the terms (...,) of the log density that hold no head, which a port may leave out; or None
+    constant_term: Callable[..., Array] | None = None
+
+    @property
+    def growth(self) -> Growth:
+        """How fast the log density and its gradient can grow with the heads that a network computes."""
+        return "unknown"
+
+    @property
+    def takes_grey(self) -> bool:
+        """Whether it is for independent bits, so that a value between 0 and 1 can stand for a bit's probability."""
+        return self.discrete and tuple(self.support) == (0, 1)
+
+    @property
+    def takes_whole_numbers(self) -> bool:
+        """Whether it takes nothing else, so that data must not be scaled, thresholded or resampled for it."""
+        return self.discrete and not self.takes_grey
+
+    @property
+    def scale_powers(self) -> dict[str, int]:
+        """For a location-scale family whose location is the head "mean": each head that is log(scale^power)."""
+        return {}
 
     @property
     def edges(self) -> Edges:
@@ -73,6 +102,72 @@ class Density(ABC):
     def mean(self, heads: Arrays) -> Array:
         """E[x], for reconstructions."""
         return heads["mean"]
+
+    def heads_for_mean(self, mean: Array) -> Arrays:
+        """For counts: heads (D,) at which E[x] is the positive `mean` (D,). `fit` starts from those that are given."""
+        return {}
+
+    def given(self, x: Array) -> "Density":
+        """This density with what it takes from the rows x (N, D) and does not model, for `sample` and `mean`."""
+        return self
+
+    def require_support(self, argument: str, x: Array, first_row: int = 0) -> None:
+        """Refuse x (D,) or (N, D) by its first row outside the support. x starts at `first_row` of the argument."""
+        require_support(argument, x, self.support, first_row)
+        if self.takes_whole_numbers:
+            demand = f"a whole number for the {type(self).__name__} likelihood"
+            require_entries(argument, x, lambda x: x == np.rint(x), demand, first_row)
+
+    @property
+    def takes_any_row_in_range(self) -> bool:
+        """Whether the smallest and the largest entry of a data set settle `require_support`."""
+        return not self.takes_whole_numbers and type(self).require_support is Density.require_support
+
+    def example_rows(self, t: Array, reach: float | None = None) -> Array:
+        """Test data (N, D) on which the density is normalised, as a function of any numbers t (N, D) in [−1, 1].
+
+        Entries go up to about `reach`, by default as far as suits a comparison in float32. A continuous density
+        spreads t over that part of its support; a discrete one draws from its sampler, with t as the seed.
+        """
+        if self.discrete:
+            rng = np.random.default_rng(zlib.crc32(t.tobytes()))
+            with suppress(Exception), np.errstate(all="ignore"):  # a head may have to be positive, or a probability
+                x = self._sample_at_heads_in(-1, np.log(reach or COUNT_REACH), rng, t.shape)
+                self.require_support("x", x)
+                return x
+            return self._sample_at_heads_in(*MILD_HEADS, rng, t.shape)
+        reach = reach or REAL_REACH
+        nearest_to_zero = np.clip(0, *self.support)
+        low, high = np.clip([nearest_to_zero - reach, nearest_to_zero + reach], *self.support)
+        spread: Array = (low + high) / 2 + (high - low) / 2 * t
+        return spread.clip(low, high)
+
+    def head_at_edge(self, edge: float, shape: tuple[int, ...]) -> Array:
+        """The entries of a head that is held at one of its `edges`."""
+        return np.full(shape, float(edge))
+
+    def nodes(self, dim: int, n: int, heads: Arrays) -> Rule:
+        """A rule over the support that suits these heads, with about n nodes an entry.
+
+        The real line is split at the mean, if there is one: that is where a Laplace has its kink.
+        """
+        low, high = self.support
+        if self.discrete:
+            samples = self._sample_at_heads_in(*MILD_HEADS, np.random.default_rng(0), (2000, dim))
+            return whole_rule(max(low, -n), min(high, n), samples)
+        with suppress(KeyError):  # a prior need not have a mean
+            mean = self.mean(heads)
+            if np.isinf(self.support).all() and np.shape(mean) == (dim,) and np.isfinite(mean).all():
+                return product_rule([split_rule(low, middle, high, n) for middle in mean])
+        return product_rule([interval_rule(low, high, n)] * dim)
+
+    def _sample_at_heads_in(self, low: float, high: float, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+        """Rows (N, D) from the sampler, at heads that are uniform between low and high."""
+        heads = {}
+        for name, head in self.heads(shape[-1]).items():
+            head_shape = head.shape if isinstance(head, Block) else (*shape[:-1], head)
+            heads[name] = rng.uniform(low, high, head_shape)
+        return np.asarray(self.sample(rng, shape, heads), float)
 
 
 class BaseLaw(ABC):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from refvae.distributions.base import LOGIT_EDGES, Density, Edges, HeadShapes, LogDensity
+from refvae.distributions.base import LOGIT_EDGES, Density, Edges, Growth, HeadShapes, LogDensity
 from refvae.layout import Array, Arrays
 from refvae.special import sigmoid
 
@@ -12,6 +12,10 @@ class Bernoulli(Density):
 
     support = (0.0, 1.0)
     discrete = True
+
+    @property
+    def growth(self) -> Growth:
+        return "polynomial"
 
     @property
     def edges(self) -> Edges:
@@ -40,6 +44,9 @@ class Bernoulli(Density):
 
     def mean(self, heads: Arrays) -> Array:
         return sigmoid(heads["logits"])
+
+    def example_rows(self, t: Array, reach: float | None = None) -> Array:
+        return (t > 0).astype(float)
 
 
 LIKELIHOOD = {"bernoulli": Bernoulli()}

@@ -6,16 +6,21 @@ from itertools import groupby
 
 import numpy as np
 
-from refvae.distributions.base import LOGIT_EDGES, Density, Edges, HeadShapes, LogDensity
+from refvae.distributions.base import LOGIT_EDGES, Density, Edges, Growth, HeadShapes, LogDensity
 from refvae.errors import InputError
 from refvae.inputs import count
 from refvae.layout import Array, Arrays
-from refvae.special import log_softmax, with_zero_sum
+from refvae.special import is_largest, log_softmax, with_zero_sum
 
 
 def _joined(runs: Sequence[Array]) -> Array:
     """Runs of groups, each (..., groups, classes), side by side again as rows (..., D)."""
     return np.concatenate([run.reshape(*run.shape[:-2], run.shape[-2] * run.shape[-1]) for run in runs], -1)
+
+
+def alternating(edge: float, shape: tuple[int, ...]) -> Array:
+    """Logits that are `edge` and 0 in turn: a softmax would not notice all of them at one edge."""
+    return np.resize([float(edge), 0.0], shape)
 
 
 @dataclass(frozen=True)
@@ -30,8 +35,16 @@ class Categorical(Density):
     discrete = True
 
     @property
+    def growth(self) -> Growth:
+        return "polynomial"
+
+    @property
     def edges(self) -> Edges:
         return {"logits": LOGIT_EDGES}
+
+    @property
+    def takes_grey(self) -> bool:
+        return False
 
     def sizes(self, dim: int) -> list[int]:
         """The size of each group in a row of `dim` entries."""
@@ -54,6 +67,10 @@ class Categorical(Density):
             start = stop
         return runs
 
+    def _one_hot(self, scores: Array) -> Array:
+        """Rows (..., D) with a 1 at the highest score of each group."""
+        return _joined([is_largest(run) for run in self._runs(scores)]).astype(float)
+
     def heads(self, dim: int) -> HeadShapes:
         return {"logits": sum(self.sizes(dim))}
 
@@ -72,12 +89,26 @@ class Categorical(Density):
 
     def sample(self, rng: np.random.Generator, shape: tuple[int, ...], heads: Arrays) -> Array:
         """In each group, the largest of the logits plus Gumbel noise."""
-        scores = self._runs(heads["logits"] + rng.gumbel(size=shape))
-        chosen = [np.arange(run.shape[-1]) == run.argmax(-1, keepdims=True) for run in scores]
-        return _joined(chosen).astype(float)
+        return self._one_hot(heads["logits"] + rng.gumbel(size=shape))
 
     def mean(self, heads: Arrays) -> Array:
         return _joined([np.exp(log_softmax(logits)) for logits in self._runs(heads["logits"])])
+
+    def require_support(self, argument: str, x: Array, first_row: int = 0) -> None:
+        super().require_support(argument, x, first_row)
+        sizes = self.sizes(x.shape[-1])
+        starts = np.cumsum([0, *sizes[:-1]])
+        ones = np.add.reduceat(np.atleast_2d(x), starts, axis=1)
+        for row, group in np.argwhere(ones != 1)[:1]:
+            columns = f"columns {starts[group]} to {starts[group] + sizes[group] - 1}"
+            found = f"row {first_row + row} of {argument} has {ones[row, group]:g} ones in {columns}"
+            raise InputError(f"{found}; it has to be one-hot there for the Categorical likelihood")
+
+    def example_rows(self, t: Array, reach: float | None = None) -> Array:
+        return self._one_hot(t)
+
+    def head_at_edge(self, edge: float, shape: tuple[int, ...]) -> Array:
+        return alternating(edge, shape)
 
 
 LIKELIHOOD = {"categorical": Categorical()}

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from refvae.distributions.base import LOGIT_EDGES, Density, Edges, HeadShapes, LogDensity
+from refvae.distributions.base import LOGIT_EDGES, Density, Edges, Growth, HeadShapes, LogDensity
 from refvae.layout import Array, Arrays
 
 # sinh(l/2) / (l/2) − 1 = Σ c_n l^2n for n = 1 … 8, which is exact to rounding for |l| < 1.
@@ -34,6 +34,10 @@ class ContinuousBernoulli(Density):
     """p(x) ∝ e^(l x) on [0, 1]."""
 
     support = (0.0, 1.0)
+
+    @property
+    def growth(self) -> Growth:
+        return "polynomial"
 
     @property
     def edges(self) -> Edges:

@@ -1,7 +1,7 @@
 """What the densities of counts share: Loader's saddle-point form, in which nothing large cancels.
 
 With the deviance D(x, m) = x log(x / m) + m − x and the rest R(x) = log x! − (x log x − x), neither of them negative,
-x log m − m − log x! is −D(x, m) − R(x). These functions take and give float64, and their arguments broadcast.
+x log m − m − log x! is −D(x, m) − R(x). The functions take and give float64, and their arguments broadcast.
 """
 
 import math
@@ -9,6 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from refvae.distributions.base import COUNT_REACH, Density
 from refvae.layout import Array
 
 # The Bernoulli numbers B_2 … B_16. With them, Stirling's series is exact to rounding from STIRLING_FROM on.
@@ -63,7 +64,8 @@ def deviance(x: Array, difference: Array, log_ratio: Array) -> Array:
     for power in range(33, 1, -2):
         series += 1 / power
         series *= square
-    return np.where(near, v * (difference + 2 * x * series), x * log_ratio - difference)
+    value: Array = np.where(near, v * (difference + 2 * x * series), x * log_ratio - difference)
+    return value
 
 
 def factorial_rest(x: Array) -> Array:
@@ -83,3 +85,26 @@ def factorial_rest(x: Array) -> Array:
         series = series * inverse_square + bernoulli / (k * (k - 1))
     rest[is_large] = 0.5 * np.log(2 * math.pi * large) + series / large
     return rest
+
+
+def log_factorial(x: Array) -> Array:
+    """log x!"""
+    value: Array = factorial_rest(x) + x * (log_count(x) - 1)
+    return value
+
+
+class CountDensity(Density):
+    """A density of rows of whole numbers from 0 up."""
+
+    support = (0.0, np.inf)
+    discrete = True
+
+    def constant_term(self, x: Array) -> Array:
+        """−Σ log x!"""
+        value: Array = -log_factorial(np.asarray(x, float)).sum(-1)
+        return value
+
+    def example_rows(self, t: Array, reach: float | None = None) -> Array:
+        """Counts from 0 to `reach`, most of them small."""
+        counts: Array = np.rint((1 + (reach or COUNT_REACH)) ** (t * t)) - 1
+        return counts

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refvae.distributions.base import BaseLaw, Density, Draw, Edges, Family, HeadShapes, LogDensity
+from refvae.distributions.base import BaseLaw, Density, Draw, Edges, Family, Growth, HeadShapes, LogDensity
 from refvae.layout import Array, Arrays, Block
 
 LOG_2PI = math.log(2 * math.pi)
+WIDE_LOG_VAR_EDGES = (0, -12, 21, -31, 40, -60, -80)  # for a latent's variance
 
 
 def standard_log_density(u: Array) -> Array:
@@ -47,8 +48,16 @@ class Gaussian(Density):
     variance: str | float = "head"
 
     @property
+    def growth(self) -> Growth:
+        return "exponential" if self.variance == "head" else "polynomial"
+
+    @property
     def edges(self) -> Edges:
         return {"log_var": (5, -5, 10, -10, 21, -31)} if isinstance(self.variance, str) else {}
+
+    @property
+    def scale_powers(self) -> dict[str, int]:
+        return {"log_var": 2}
 
     def heads(self, dim: int) -> HeadShapes:
         learned: dict[str | float, int | Block] = {"head": dim, "shared": Block((1,))}

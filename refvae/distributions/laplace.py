@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from refvae.distributions.base import Density, Edges, HeadShapes, LogDensity
+from refvae.distributions.base import Density, Edges, Growth, HeadShapes, LogDensity
 from refvae.layout import Array, Arrays
 
 
@@ -14,8 +14,16 @@ class Laplace(Density):
     smooth = False
 
     @property
+    def growth(self) -> Growth:
+        return "exponential"
+
+    @property
     def edges(self) -> Edges:
         return {"log_scale": (0, 5, -5, 10, -10, 20, -20)}
+
+    @property
+    def scale_powers(self) -> dict[str, int]:
+        return {"log_scale": 1}
 
     def heads(self, dim: int) -> HeadShapes:
         return {"mean": dim, "log_scale": dim}
@@ -35,6 +43,10 @@ class Laplace(Density):
 
     def sample(self, rng: np.random.Generator, shape: tuple[int, ...], heads: Arrays) -> Array:
         return rng.laplace(heads["mean"], np.exp(heads["log_scale"]), shape)
+
+    def constant_term(self, x: Array) -> Array:
+        """−D log 2."""
+        return np.full(x.shape[:-1], -x.shape[-1] * math.log(2))
 
 
 LIKELIHOOD = {"laplace": Laplace()}

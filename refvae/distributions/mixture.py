@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refvae.distributions.base import Density, HeadShapes, LogDensity
-from refvae.distributions.gaussian import Gaussian
+from refvae.distributions.base import LOGIT_EDGES, Density, Edges, HeadShapes, LogDensity
+from refvae.distributions.gaussian import WIDE_LOG_VAR_EDGES, Gaussian
 from refvae.layout import Array, Arrays, Block
 from refvae.special import log_sum_exp
 
@@ -15,6 +15,10 @@ class Mixture(Density):
     """Σ_c π_c N(mean_c, e^log_var_c), with π = softmax(logits) (C,) and the other two (C, K)."""
 
     components: int = 5
+
+    @property
+    def edges(self) -> Edges:
+        return {"logits": LOGIT_EDGES, "log_var": WIDE_LOG_VAR_EDGES}
 
     def heads(self, dim: int) -> HeadShapes:
         shape = (self.components, dim)

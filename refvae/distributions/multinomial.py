@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refvae.distributions.base import LOGIT_EDGES, Density, Edges, HeadShapes, LogDensity, in_double_precision
-from refvae.distributions.counts import deviance, factorial_rest, log_count, surplus
+from refvae.distributions.base import LOGIT_EDGES, Density, Edges, Growth, HeadShapes, LogDensity, in_double_precision
+from refvae.distributions.categorical import alternating
+from refvae.distributions.counts import CountDensity, deviance, factorial_rest, log_count, log_factorial, surplus
+from refvae.distributions.nodes import Rule
 from refvae.inputs import count
 from refvae.layout import Array, Arrays
 from refvae.special import log_softmax, with_zero_sum
@@ -30,18 +32,22 @@ def _surplus(x: Array, logits: Array, log_expected: Array, p: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Multinomial(Density):
+class Multinomial(CountDensity):
     """N draws among a row's entries, with the probabilities p = softmax(logits).
 
-    The density takes N from each row. `total` is the N of `sample` and `mean`, which have no row to take it from.
+    The density takes N from each row. `total` is the N of `sample` and `mean`, which have no row to take it from:
+    one number, or integers (N,) with one for each row.
     """
 
-    total: int = 20
-    support = (0.0, np.inf)
-    discrete = True
+    total: int | Array = 20
 
     def __post_init__(self) -> None:
-        count("total", self.total)
+        for total in np.unique(self.total).tolist():
+            count("total", total, 0)
+
+    @property
+    def growth(self) -> Growth:
+        return "polynomial"
 
     @property
     def edges(self) -> Edges:
@@ -63,10 +69,35 @@ class Multinomial(Density):
 
     def sample(self, rng: np.random.Generator, shape: tuple[int, ...], heads: Arrays) -> Array:
         p = np.exp(log_softmax(heads["logits"].astype(float)))
-        return rng.multinomial(self.total, p, shape[:-1]).astype(float)
+        return rng.multinomial(np.asarray(self.total, np.int64), p, shape[:-1]).astype(float)
 
     def mean(self, heads: Arrays) -> Array:
-        return self.total * np.exp(log_softmax(heads["logits"]))
+        p = np.exp(log_softmax(heads["logits"]))
+        mean: Array = np.asarray(self.total, p.dtype)[..., None] * p
+        return mean
+
+    def heads_for_mean(self, mean: Array) -> Arrays:
+        return {"logits": np.log(mean / mean.mean())}
+
+    def given(self, x: Array) -> Density:
+        return Multinomial(x.sum(-1).astype(np.int64))
+
+    def constant_term(self, x: Array) -> Array:
+        """log N! − Σ log x!"""
+        log_orders = log_factorial(x.sum(-1, float, keepdims=True))
+        value: Array = log_orders[..., 0] + super().constant_term(x)
+        return value
+
+    def head_at_edge(self, edge: float, shape: tuple[int, ...]) -> Array:
+        return alternating(edge, shape)
+
+    def nodes(self, dim: int, n: int, heads: Arrays) -> Rule:
+        """Every row that sums to `total`."""
+        rows = np.array([[self.total]], float)
+        for _ in range(dim - 1):  # split the last entry in two, in every way
+            splits = [[*row[:-1], part, row[-1] - part] for row in rows for part in np.arange(row[-1] + 1)]
+            rows = np.array(splits)
+        return rows, np.ones(len(rows))
 
 
 LIKELIHOOD = {"multinomial": Multinomial()}

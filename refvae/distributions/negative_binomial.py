@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from refvae.distributions.base import Density, Edges, HeadShapes, LogDensity, in_double_precision
+from refvae.distributions.base import Edges, Growth, HeadShapes, LogDensity, in_double_precision
 from refvae.distributions.counts import (
     BERNOULLI,
     LOG_MEAN_EDGES,
     STIRLING_FROM,
+    CountDensity,
     deviance,
     factorial_rest,
     log_count,
@@ -35,11 +36,12 @@ def _digamma_rise(r: Array, x: Array) -> Array:
     return np.where(is_small, rise + (steps - log_steps), rise)
 
 
-class NegativeBinomial(Density):
+class NegativeBinomial(CountDensity):
     """Independent counts with the mean m = e^log_mean and the variance m + m² / r, for r = e^log_dispersion."""
 
-    support = (0.0, np.inf)
-    discrete = True
+    @property
+    def growth(self) -> Growth:
+        return "exponential"
 
     @property
     def edges(self) -> Edges:
@@ -80,6 +82,9 @@ class NegativeBinomial(Density):
 
     def mean(self, heads: Arrays) -> Array:
         return np.exp(heads["log_mean"])
+
+    def heads_for_mean(self, mean: Array) -> Arrays:
+        return {"log_mean": np.log(mean)}
 
 
 LIKELIHOOD = {"negative-binomial": NegativeBinomial()}

@@ -2,16 +2,17 @@
 
 import numpy as np
 
-from refvae.distributions.base import Density, Edges, HeadShapes, LogDensity, in_double_precision
-from refvae.distributions.counts import LOG_MEAN_EDGES, deviance, factorial_rest, log_count, surplus
+from refvae.distributions.base import Edges, Growth, HeadShapes, LogDensity, in_double_precision
+from refvae.distributions.counts import LOG_MEAN_EDGES, CountDensity, deviance, factorial_rest, log_count, surplus
 from refvae.layout import Array, Arrays
 
 
-class Poisson(Density):
+class Poisson(CountDensity):
     """Independent counts with the rates λ = e^log_rate."""
 
-    support = (0.0, np.inf)
-    discrete = True
+    @property
+    def growth(self) -> Growth:
+        return "exponential"
 
     @property
     def edges(self) -> Edges:
@@ -33,6 +34,9 @@ class Poisson(Density):
 
     def mean(self, heads: Arrays) -> Array:
         return np.exp(heads["log_rate"])
+
+    def heads_for_mean(self, mean: Array) -> Arrays:
+        return {"log_rate": np.log(mean)}
 
 
 LIKELIHOOD = {"poisson": Poisson()}

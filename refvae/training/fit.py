@@ -23,7 +23,7 @@ from refvae.optimizers import OPTIMIZERS, SCHEDULES
 from refvae.trace import Draws
 from refvae.training.run import RUN_FILE, Run, Settings, load_run, save_run
 from refvae.training.session import Progress, Session
-from refvae.training.standardize import can_standardize
+from refvae.training.standardize import can_standardize, can_standardize_counts
 
 RATES = {"adam": 4e-3, "adagrad": 0.02, "ascent": 1e-3}
 MOST_HELD_OUT = 1000
@@ -86,7 +86,7 @@ def fit(
         held_out=count("held_out", spare if held_out is None else held_out, 0, len(data) - 1),
         keep_best=bool(keep_best),
         binarize=bool(binarize) and needs_bits(model, data),
-        standardize=eta0 is None and can_standardize(model),
+        standardize=eta0 is None and (can_standardize(model) or can_standardize_counts(model)),
         checksum=None if folder is None else checksum(data),
         about=about or {},
     )

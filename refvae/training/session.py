@@ -17,7 +17,7 @@ from refvae.model import Model
 from refvae.optimizers import OPTIMIZERS
 from refvae.training.minibatch import HELD_OUT, SPLIT, START, Minibatches, stream
 from refvae.training.run import Run, Settings, save_run
-from refvae.training.standardize import Units
+from refvae.training.standardize import Units, standard_units
 
 Progress: TypeAlias = Callable[[Run], None]
 
@@ -30,7 +30,7 @@ def held_out_rows(settings: Settings, rows: int) -> Array:
 class Session:
     def __init__(self, model: Model, settings: Settings, data: Dataset, draws: Any = None) -> None:
         self.model, self.settings, self.data, self.draws = model, settings, data, draws
-        self.units = Units.standard(model, data) if settings.standardize else Units(model)
+        self.units = standard_units(model, data) if settings.standardize else Units(model)
         held, rng = held_out_rows(settings, len(data)), stream(settings, HELD_OUT)
         self.pool = np.delete(np.arange(len(data)), held)
         # The same bits and noise serve every scoring, so that scores differ only through the parameters.
@@ -44,7 +44,7 @@ class Session:
     def start(self, eta0: Array | None) -> Run:
         model, settings = self.units.model, self.settings
         state = np.zeros((1 + OPTIMIZERS[settings.optimizer]().slots, model.layout.size), settings.dtype)
-        state[0] = model.init(stream(settings, START)) if eta0 is None else eta0
+        state[0] = self.units.start(stream(settings, START)) if eta0 is None else eta0
         return Run(self.model, settings, self.units.original(state[0]), state)
 
     def score(self, eta: Array) -> float:

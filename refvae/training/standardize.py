@@ -2,26 +2,55 @@
 
 If x = centre + scale × x′, a model of x′ is a model of x once the map is folded into the layers that read and
 write the data. So the optimizer sees well-scaled numbers, and the user never has to.
+Counts cannot be scaled, so only the encoder reads them in standard units.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from refvae.dataset import Dataset
-from refvae.layout import Array
+from refvae.layout import Array, Arrays, Block
 from refvae.mlp import mlp_vae
 from refvae.model import Model
+from refvae.networks import Chain, Heads, Layer, Linear, Parameter, Pullback
 
 # On a value that repeats exactly, a learned variance falls without end and its gradient drowns all the others.
 # Such a column is trained with a little noise.
 JITTER = 0.1
+# For counts, the heads' first weights are this much smaller: e^(weight × e^log_var) overflows at Glorot's size.
+FIRST_GAIN = 0.1
 
 
 def can_standardize(model: Model) -> bool:
-    return model.settings.get("likelihood") == "gaussian" and model.settings["decoder_mean"] == "linear"
+    """Whether the likelihood has a location and a scale that the units can be folded into."""
+    return bool(model.likelihood.scale_powers) and model.settings.get("decoder_mean") == "linear"
+
+
+def _readers(layer: Layer) -> list[Layer]:
+    """The layers of a network that read its input."""
+    if isinstance(layer, Chain):
+        return _readers(layer.layers[0])
+    if isinstance(layer, Heads):
+        return [reader for head in layer.layers.values() for reader in _readers(head)]
+    return [] if isinstance(layer, Parameter) else [layer]
+
+
+def can_standardize_counts(model: Model) -> bool:
+    """Whether the data is counts, and units can be folded into the encoder without meeting a user's own domain."""
+    is_for_counts = model.likelihood.takes_whole_numbers and model.likelihood.support[1] > 1
+    is_linear = all(isinstance(reader, Linear) for reader in _readers(model.encoder))
+    return is_for_counts and is_linear and (model.domain is None or model.posterior.domain is not None)
+
+
+def _fold_into_encoder(encoder: Layer, params: Arrays, centre: Array, scale: Array) -> None:
+    """Make an encoder of (x − centre) / scale one of x, in place."""
+    for reader in _readers(encoder):
+        if isinstance(reader, Linear):
+            params[reader.weight] /= scale
+            params[reader.bias] -= params[reader.weight] @ centre
 
 
 def column_moments(data: Dataset) -> tuple[Array, Array]:
@@ -68,6 +97,10 @@ class Units:
             model = mlp_vae(**model.settings | {"decoder_variance": variance / common**2})
         return cls(model, centre, np.full_like(sd, common))
 
+    def start(self, rng: np.random.Generator) -> Array:
+        """The parameters to begin with, in these units."""
+        return self.model.init(rng)
+
     @property
     def log_volume(self) -> float:
         """By how much a log density is higher in these units."""
@@ -89,13 +122,57 @@ class Units:
         if self.centre is None or self.scale is None:
             return eta
         params, scale = self.model.unpack(eta), self.scale
-        reader = "encoder.hidden0." if self.model.settings["hidden"] else "encoder."
-        for name in params:
-            if name.startswith(reader) and name.endswith(".weight"):
-                params[name] /= scale
-                params[name.removesuffix("weight") + "bias"] -= params[name] @ self.centre
+        _fold_into_encoder(self.model.encoder, params, self.centre, scale)
         params["decoder.mean.weight"] *= scale[:, None]
         params["decoder.mean.bias"][:] = self.centre + scale * params["decoder.mean.bias"]
-        for name in params.keys() & {"decoder.log_var", "decoder.log_var.bias"}:
-            params[name] += 2 * np.log(scale[: params[name].size])
+        for head, power in self.model.likelihood.scale_powers.items():
+            for name in params.keys() & {f"decoder.{head}", f"decoder.{head}.bias"}:
+                params[name] += power * np.log(scale[: params[name].size])
         return eta
+
+
+class _Standardizer:
+    """The layer (x − centre) / scale. It reads the data, so nothing asks for its derivative."""
+
+    def __init__(self, centre: Array, scale: Array) -> None:
+        self.centre = centre
+        self.scale = scale
+        self.blocks: dict[str, Block] = {}
+
+    def __call__(self, params: Arrays, a: Array) -> tuple[Array, Pullback]:
+        standard = (a - self.centre) / self.scale
+        return standard.astype(a.dtype), lambda d, grads: 0.0
+
+
+class CountUnits(Units):
+    """The rows as they are, with an encoder that standardizes them and a decoder that starts at their mean."""
+
+    def __init__(self, model: Model, data: Dataset) -> None:
+        mean, sd = column_moments(data)
+        self.plain_encoder = model.encoder
+        self.standardizer = _Standardizer(mean, np.maximum(sd, 1))  # a rare count must not become a huge input
+        self.first_heads = model.likelihood.heads_for_mean(np.maximum(mean, 0.5 / len(data)))
+        super().__init__(replace(model, encoder=Chain([self.standardizer, model.encoder])))
+
+    def start(self, rng: np.random.Generator) -> Array:
+        eta = super().start(rng)
+        params = self.model.unpack(eta)
+        outlets = [f"encoder.{head}.weight" for head in self.model.posterior.heads(self.model.latent_dim)]
+        outlets += [f"decoder.{head}.weight" for head in self.model.likelihood.heads(self.model.data_dim)]
+        for name in params.keys() & outlets:
+            params[name] *= FIRST_GAIN
+        for head, values in self.first_heads.items():
+            for name in params.keys() & {f"decoder.{head}.bias"}:
+                params[name][:] = values
+        return eta
+
+    def original(self, trained: Array) -> Array:
+        eta = trained.astype(np.float64)
+        params = self.model.unpack(eta)
+        _fold_into_encoder(self.plain_encoder, params, self.standardizer.centre, self.standardizer.scale)
+        return eta
+
+
+def standard_units(model: Model, data: Dataset) -> Units:
+    """The units for a model that passes `can_standardize` or `can_standardize_counts`."""
+    return CountUnits(model, data) if model.likelihood.takes_whole_numbers else Units.standard(model, data)

@@ -34,9 +34,9 @@ def test_a_piece_with_a_bounded_domain_is_checked_where_the_user_says():
 @pytest.mark.parametrize("likelihood", catalogue("likelihood").values())
 @pytest.mark.parametrize("value", [-5.0, 0.0, 0.3, 3.0])
 def test_the_mean_is_that_of_the_samples(likelihood, value):
-    heads = {name: np.full(1, value) for name in likelihood.heads(1)}
-    samples = likelihood.sample(np.random.default_rng(0), (100_000, 1), heads)
-    assert abs(samples.mean() - likelihood.mean(heads)[0]) < 5 * samples.std() / 100_000**0.5
+    heads = {name: np.array([value, 0.5]) for name in likelihood.heads(2)}
+    samples = likelihood.sample(np.random.default_rng(0), (100_000, 2), heads)
+    assert (abs(samples.mean(0) - likelihood.mean(heads)) < 5 * samples.std(0) / 100_000**0.5).all()
 
 
 def test_the_supports():
