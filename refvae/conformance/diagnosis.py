@@ -133,6 +133,8 @@ class Diagnosis:
         if not all(view):
             return trial  # the model has nothing that would show this stage alone
         free = {"kl": ["weight", "constant"], "pool": ["constant"]}.get(STAGES[stage][0], _fitted(trial))
+        if "weight" in free and evidence.likelihood_is_flat:
+            free = ["constant"]
         guesses = [guess for option in trial.options for guess in option.guesses] if "noise_number" in free else []
         for start in [trial.setting(noise_number=guess) for guess in guesses] or [trial]:
             found, miss = fit_numbers(evidence, start, view, free, ROUGH / 1000, linear=not guesses)

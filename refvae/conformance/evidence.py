@@ -73,6 +73,12 @@ class Evidence:
         blocks = self.model.layout.blocks
         return View(self.named(""), [VALUE, *(name for name in blocks if not isinstance(blocks[name], Matrix))])
 
+    @cached_property
+    def likelihood_is_flat(self) -> bool:
+        """Whether it has one outcome, as a categorical of one class has. It then shows no fault, and no KL weight."""
+        reference = self.outcome(Variant(estimator=self.estimator), 0)
+        return not any(self.block(reference, name).any() for name in self.model.decoder.blocks)
+
     def views(self) -> list[View]:
         """For each stage of options, a view that does not depend on the later stages.
 
@@ -80,9 +86,8 @@ class Evidence:
         layer's does not jump at a kink. Where all draws are alike, it does not matter how they are pooled.
         """
         last = [name for name in self.whole.blocks if name in self.model.decoder.blocks and "hidden" not in name]
-        reference = self.outcome(Variant(estimator=self.estimator), 0)
-        if not any(self.block(reference, name).any() for name in last):
-            last = []  # a likelihood with one outcome, such as a categorical of one class, shows nothing
+        if self.likelihood_is_flat:
+            last = []
         enough = 1 + 4 // (sum(self.observed[0][name].size for name in last) or 1)
         plain, cut = self.named("alike") or self.named("ordinary"), self.named("cut alike") or self.named("cut")
         blocks = self.whole.blocks

@@ -10,7 +10,7 @@ from refvae.distributions.counts import CountDensity, deviance, factorial_rest, 
 from refvae.distributions.nodes import Rule
 from refvae.inputs import count
 from refvae.layout import Array, Arrays
-from refvae.special import log_softmax, with_zero_sum
+from refvae.special import is_largest, log_softmax, with_zero_sum
 
 
 def _sum_and_error(a: Array, b: Array) -> tuple[Array, Array]:
@@ -87,6 +87,11 @@ class Multinomial(CountDensity):
         log_orders = log_factorial(x.sum(-1, float, keepdims=True))
         value: Array = log_orders[..., 0] + super().constant_term(x)
         return value
+
+    def example_rows(self, t: Array, reach: float | None = None) -> Array:
+        """Counts with a total of at least 1: an empty row has no gradient to compare."""
+        counts = super().example_rows(t, reach)
+        return np.where(is_largest(t), np.maximum(counts, 1), counts)
 
     def head_at_edge(self, edge: float, shape: tuple[int, ...]) -> Array:
         return alternating(edge, shape)

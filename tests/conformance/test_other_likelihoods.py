@@ -10,6 +10,8 @@ from refvae.distributions.categorical import Categorical
 from tests.distributions.test_likelihoods import FIVE, OwnCategorical, OwnPoisson
 
 torch = pytest.importorskip("torch")
+from tests.conformance.test_verify import own  # noqa: E402
+
 F, laws = torch.nn.functional, torch.distributions
 
 
@@ -59,6 +61,13 @@ def test_right_ports_pass(name, data_dim, dtype):
     report = refvae.verify(port(PORTS[name], dtype), model_with(name, data_dim))
     report.require()
     assert report.conventions.get("likelihood constant", "kept") == "kept"
+
+
+@pytest.mark.parametrize("name", FIVE)
+@pytest.mark.parametrize("data_dim", [1, 2])
+def test_the_references_own_bound_passes_on_the_shortest_rows(name, data_dim):
+    model = model_with(name, data_dim)
+    refvae.verify(own(model, "iwae"), model, estimator="iwae", expect="specified", strict=True).require()
 
 
 def test_a_port_with_several_groups_passes():
