@@ -2,6 +2,7 @@
 
 import refvae.adapters as adapters
 import refvae.exact as exact
+from refvae.auditing import audit
 from refvae.checker import check_gradient
 from refvae.conformance.noise import verify_noise
 from refvae.conformance.results import verify_results
@@ -26,7 +27,7 @@ from refvae.training.run import load_run, save_run
 from refvae.training.storage import load_trace, save_trace
 
 __all__ = [
-    "InputError", "Model", "NumericalError", "RefvaeError", "active_latents", "adapters", "ascend",
+    "InputError", "Model", "NumericalError", "RefvaeError", "active_latents", "adapters", "ascend", "audit",
     "check_gradient", "check_hypotheses", "check_piece", "decode", "elbo", "elbo_terms", "encode", "estimate",
     "exact", "fit", "gradient_moments", "load_data", "load_run", "load_trace", "log_evidence", "make_cases", "mlp",
     "mlp_vae", "open_data", "oracle", "resume", "sample", "save_run", "save_trace", "verify", "verify_noise",

@@ -5,11 +5,11 @@ import signal
 from collections.abc import Sequence
 
 from refvae import __version__
-from refvae.cli import ascend, cases, check, evaluate, fit, plot, verify
+from refvae.cli import ascend, audit, cases, check, evaluate, fit, plot, verify
 from refvae.cli.output import BAD_INPUT, FAILED, INTERRUPTED, say
 from refvae.errors import InputError, RefvaeError
 
-COMMANDS = ascend, check, fit, evaluate, plot, cases, verify
+COMMANDS = audit, ascend, check, fit, evaluate, plot, cases, verify
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,20 +1,17 @@
 """Check a program's results on the test vectors, and name its mistake."""
 
 import json
-import os
 import shlex
-import signal
 import subprocess
-import sys
 import tempfile
 import threading
 from argparse import ArgumentParser, Namespace
-from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 from refvae.cli.cases import add_case_options, cases_from
 from refvae.cli.output import STATUS, show
+from refvae.cli.processes import kill_group
 from refvae.conformance.results import verify_results
 from refvae.errors import InputError
 from refvae.inputs import positive
@@ -72,8 +69,7 @@ def _run_program(command: str, cases: Any, timeout: float) -> Any:
 
     def stop() -> None:
         late.set()
-        with suppress(ProcessLookupError):
-            process.kill() if sys.platform == "win32" else os.killpg(process.pid, signal.SIGKILL)
+        kill_group(process.pid)
 
     timer = threading.Timer(timeout, stop)
     timer.start()

@@ -1,0 +1,1 @@
+"""Recording a JAX step. Importing this folder's modules imports JAX."""

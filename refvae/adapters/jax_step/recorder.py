@@ -1,0 +1,220 @@
+"""A jaxpr is already a recording. This reads it into nodes, through calls, loops and custom derivatives."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from functools import cache, partial
+from types import CodeType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal
+
+from refvae.adapters.frames import is_users, written_seed
+from refvae.adapters.jax_step.operations import DRAWN, Jax, bind, kind_of, rerun
+from refvae.conformance.audit.graph import Backward, Graph, Kind, Node, Place, Recording, history, walk
+from refvae.conformance.audit.replay import Unmodelled
+from refvae.errors import InputError
+
+LONGEST_LOOP = 1000  # a longer scan is taken as one layer
+NEEDS_NUMBERS = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+Compute = Callable[[list[Any], bool], Any]
+
+
+def _node(like: Any, kind: Kind, inputs: Sequence[Node] = (), **fields: Any) -> Node:
+    return Node(kind, tuple(inputs), tuple(like.shape), str(like.dtype), **fields)
+
+
+class Reader:
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.outer_functions: set[str] = set()  # those that were running at the first layer
+        self._callers: list[CodeType] = []  # of the equation being read
+        self.seeds: dict[Node, Place] = {}  # keys made from a number that is written in the code
+
+    def read(self, closed: Any, inputs: Sequence[Node], outer: Place | None = None) -> list[Node]:
+        """The nodes of a jaxpr's outputs, given those of its inputs. `outer` is where it was called."""
+        jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+        nodes = dict(zip(jaxpr.invars, inputs, strict=True))
+        for variable, value in zip(jaxpr.constvars, constants, strict=True):
+            nodes[variable] = self.graph.add(_node(variable.aval, Kind.GIVEN, value=value), id(value))
+
+        def node_of(atom: Any) -> Node:
+            if not isinstance(atom, Literal):
+                return nodes[atom]
+            key = (repr(atom.val), atom.aval) if np.ndim(atom.val) == 0 else id(atom.val)
+            return self.graph.add(_node(atom.aval, Kind.CONSTANT, value=atom.val), key)
+
+        for equation in jaxpr.eqns:
+            depth = len(self._callers)
+            self._callers += equation.source_info.traceback.raw_frames()[0] if equation.source_info.traceback else []
+            outputs = self._equation(equation, [node_of(atom) for atom in equation.invars], outer)
+            del self._callers[depth:]
+            nodes.update(zip(equation.outvars, outputs, strict=True))
+        return [node_of(atom) for atom in jaxpr.outvars]
+
+    def _equation(self, equation: Any, inputs: list[Node], outer: Place | None) -> list[Node]:
+        name, params = equation.primitive.name, equation.params
+        place = self._place(equation, outer)
+        if name in ("jit", "pjit") and params["name"] in DRAWN:
+            return [self._draw(DRAWN[params["name"]], equation, inputs, place)]
+        if name in ("custom_jvp_call", "custom_vjp_call"):
+            return self._custom(equation, inputs, place)
+        if name == "scan" and params["length"] <= LONGEST_LOOP:
+            return self._unrolled(equation, inputs, place)
+        if name == "cond" and (branch := self._branch(inputs[0])) is not None:
+            return self.read(params["branches"][branch], inputs[1:], place)
+        if name in ("jit", "pjit", "closed_call", "remat2", "checkpoint"):
+            return self.read(params.get("jaxpr") or params["call_jaxpr"], inputs, place)
+        kind = kind_of(equation, inputs)
+        if kind is Kind.LAYER and not self.outer_functions:
+            self.outer_functions = {code.co_qualname for code in self._callers}
+        outputs = []
+        for index, variable in enumerate(equation.outvars):
+            node = _node(variable.aval, kind, inputs, compute=rerun(equation, index), place=place)
+            outputs.append(self.graph.add(node, (name, repr(params) if len(params) < 9 else id(equation), index)))
+        if name == "random_seed" and not inputs[0].inputs and inputs[0].kind is Kind.CONSTANT and place:
+            seed = written_seed(equation.source_info.traceback.raw_frames()[0], int(inputs[0].value))
+            self.seeds |= {outputs[0]: seed} if seed else {}
+        return outputs
+
+    def _place(self, equation: Any, outer: Place | None) -> Place | None:
+        traceback = equation.source_info.traceback
+        for code, instruction in zip(*traceback.raw_frames(), strict=True) if traceback else ():
+            if is_users(code.co_filename):
+                return Place(code.co_filename, traceback.code_addr2line(code, instruction), code.co_qualname)
+        return outer
+
+    def _step(self, like: Any, kind: Kind, inputs: Sequence[Node], compute: Compute, key: Any, place: Any) -> Node:
+        """A node for an operation that the jaxpr does not spell out."""
+        return self.graph.add(_node(like, kind, inputs, compute=compute, place=place), key)
+
+    def _draw(self, kind: Kind, equation: Any, inputs: list[Node], place: Place | None) -> Node:
+        """The same key gives the same draw. One that is made of written seeds alone is the same at every step."""
+        like = equation.outvars[0].aval
+        draw = self.graph.add(_node(like, kind, inputs[:1] if kind is Kind.UNIFORM else inputs, place=place), like)
+        draw.could_be_weights = False
+        origins = history(inputs[0])
+        if all(node.kind is not Kind.GIVEN for node in origins):
+            draw.fixed_seed = next((self.seeds[node] for node in origins if node in self.seeds), None)
+        if kind is not Kind.UNIFORM:
+            return draw
+
+        def stretched(arrays: list[Any], widen: bool) -> Any:
+            u, low, high = arrays
+            return (low + (high - low) * u).astype(u.dtype)
+
+        return self._step(like, Kind.OTHER, [draw, *inputs[1:]], stretched, "stretched", place)
+
+    def _branch(self, index: Node) -> int | None:
+        """The branch that a `cond` takes, if that follows from the arguments alone."""
+        origins = walk([index], lambda node: node.is_source)
+        if any(node.value is None for node in origins if node.is_source) or index.live:
+            return None
+        values: dict[Node, Any] = {}
+        for node in origins:
+            values[node] = node.compute([values[each] for each in node.inputs], False) if node.compute else node.value
+        return int(values[index])
+
+    def _unrolled(self, equation: Any, inputs: list[Node], place: Place | None) -> list[Node]:
+        params = equation.params
+        shared, carried = params["num_consts"], params["num_carry"]
+        carry, rounds = inputs[shared : shared + carried], {}
+        slices = params["jaxpr"].in_avals[shared + carried :]
+        for turn in range(params["length"])[:: -1 if params["reverse"] else 1]:
+            sliced = [
+                self._step(like, Kind.MOVE, [whole], partial(_slice, turn), ("slice", turn), place)
+                for whole, like in zip(inputs[shared + carried :], slices, strict=True)
+            ]
+            outputs = self.read(params["jaxpr"], [*inputs[:shared], *carry, *sliced], place)
+            carry, rounds[turn] = outputs[:carried], outputs[carried:]
+        columns = zip(*(rounds[turn] for turn in sorted(rounds)), strict=True)
+        stacked = [
+            self._step(variable.aval, Kind.MOVE, column, lambda arrays, widen: jnp.stack(arrays), "stack", place)
+            for variable, column in zip(equation.outvars[carried:], columns, strict=True)
+        ]
+        return [*carry, *stacked]
+
+    def _custom(self, equation: Any, inputs: list[Node], place: Place | None) -> list[Node]:
+        """A function with a derivative of its own: its body is read like any code, and each output remembers it."""
+        outputs = self.read(equation.params["call_jaxpr"], inputs, place)
+        if any(node.kind is Kind.LAYER and node not in inputs for node in walk(outputs, inputs.__contains__)):
+            return outputs  # a part of a network
+        for index, inner in enumerate(outputs):
+            if inner.live and inner.floating:
+                copy = self.graph.copy(Kind.CUSTOM, inner, place)
+                outputs[index] = self.graph.add(copy, equation.params["call_jaxpr"].jaxpr.debug_info.func_src_info)
+                outputs[index].backward = cache(partial(self._backward, equation, inputs, index, place))
+        return outputs
+
+    def _backward(self, equation: Any, inputs: list[Node], index: int, place: Place | None) -> Backward:
+        takers = [position for position, node in enumerate(inputs) if node.live and node.floating]
+
+        def pulled(upstream: Any, *arrays: Any) -> Any:
+            def output(*moved: Any) -> Any:
+                given = dict(enumerate(arrays)) | dict(zip(takers, moved, strict=True))
+                return bind(equation, list(given.values()))[index]
+
+            return jax.vjp(output, *(arrays[position] for position in takers))[1](upstream)
+
+        upstream = _node(equation.outvars[index].aval, Kind.PARAMETER)
+        upstream.could_be_weights = False
+        shapes = [atom.aval for atom in (equation.outvars[index], *equation.invars)]
+        results = self.read(jax.make_jaxpr(pulled)(*shapes), [upstream, *inputs], place)
+        return Backward(upstream, [(inputs[position], node) for position, node in zip(takers, results, strict=True)])
+
+
+def _slice(turn: int, arrays: list[Any], widen: bool) -> Any:
+    return arrays[0][turn]
+
+
+def _arguments(leaves: list[tuple[Any, Any]], is_data_traced: bool) -> dict[int, Node]:
+    """A node for each leaf of the arguments that is traced, by its position."""
+    nodes = {}
+    for position, (path, leaf) in enumerate(leaves):
+        is_first = path[0].idx == 0
+        if not isinstance(leaf, jax.Array | np.ndarray):
+            continue
+        like = jax.typeof(leaf)
+        is_key = str(like.dtype).startswith(("key", "uint32"))
+        if is_first or (isinstance(leaf, jax.Array) and (is_data_traced or is_key)):
+            kind = Kind.PARAMETER if is_first and jnp.issubdtype(like.dtype, jnp.floating) else Kind.GIVEN
+            name = jax.tree_util.keystr(path[1:], simple=True, separator=".") if is_first else ""
+            nodes[position] = _node(like, kind, value=leaf, name=name.removeprefix("params.").removesuffix(".value"))
+    return nodes
+
+
+def _trace(loss: Callable[..., Any], args: Sequence[Any], is_data_traced: bool) -> Recording:
+    leaves, structure = jax.tree.flatten_with_path(tuple(args))
+    nodes = _arguments(leaves, is_data_traced)
+
+    def traced(*arrays: Any) -> Any:
+        given = {position: leaf for position, (_, leaf) in enumerate(leaves)} | dict(zip(nodes, arrays, strict=True))
+        with nullcontext() if is_data_traced else jax.ensure_compile_time_eval():
+            value = loss(*jax.tree.unflatten(structure, given.values()))
+        if not isinstance(value, jax.Array) or value.size != 1:
+            found = f"an array of shape {value.shape}" if isinstance(value, jax.Array) else f"a {type(value).__name__}"
+            raise InputError(f"the loss returned {found}; it has to return the one scalar that is differentiated")
+        return value
+
+    jaxpr = jax.make_jaxpr(traced)(*(node.value for node in nodes.values()))
+    reader = Reader()
+    (value,) = reader.read(jaxpr, list(nodes.values()))
+    return Recording(value, Jax(), outer_functions=reader.outer_functions)
+
+
+def record(loss: Callable[..., Any], args: Sequence[Any]) -> Recording:
+    """Trace `loss(*args)`, with the parameters in the first argument. No network is run.
+
+    A loss that looks at its data in Python, which `jax.grad` allows, is traced again with the data as it is.
+    """
+    for is_data_traced in (True, False):
+        with suppress(*NEEDS_NUMBERS):
+            return _trace(loss, args, is_data_traced)
+    raise Unmodelled("its Python code reads numbers that depend on the parameters, which `jax.jit` would refuse too")

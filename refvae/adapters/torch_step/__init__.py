@@ -1,0 +1,1 @@
+"""Recording a PyTorch step. Importing this folder's modules imports PyTorch."""

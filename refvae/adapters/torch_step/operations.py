@@ -1,0 +1,133 @@
+"""PyTorch's low-level operations: what kind each is, and how to run one again."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from refvae.conformance.audit.graph import Kind, Node
+from refvae.layout import Array
+
+aten = torch.ops.aten
+NAMES = {
+    Kind.MOVE: "view _unsafe_view reshape _reshape_alias expand repeat permute transpose t squeeze unsqueeze slice "
+    "select split split_with_sizes unsafe_split unbind cat stack clone alias _to_copy copy flip roll diagonal "
+    "detach lift_fresh constant_pad_nd",
+    Kind.PICK: "index index_select gather masked_select take nll_loss_forward nll_loss2d_forward",
+    Kind.ADD: "add sub rsub neg",
+    Kind.SUM: "sum mean nansum trace",
+    Kind.PRODUCT: "mul where masked_fill",
+    Kind.QUOTIENT: "div",
+    Kind.ROOT: "sqrt rsqrt",
+    Kind.NORMAL: "randn randn_like normal",
+    Kind.UNIFORM: "rand rand_like uniform",
+    Kind.COIN: "bernoulli randint randint_like randperm random multinomial poisson",
+}
+KINDS = {name: kind for kind, names in NAMES.items() for name in names.split()}
+ALWAYS_A_LAYER = re.compile("rnn|lstm|gru|(batch|layer|group|rms)_norm|attention")
+A_LAYER_WITH_WEIGHTS = re.compile(r"mm$|mv$|linear$|conv(olution|_|\d)|^_?embedding|prelu")
+READS_ONLY_A_SHAPE = re.compile("_like$|^new_|^(copy|fill|zero|normal_|uniform|bernoulli_|exponential|random)_?$")
+# These depend on how their input lies in memory, which a replay does not keep.
+VIEWS = {aten.view.default, aten._unsafe_view.default}
+
+
+@dataclass(frozen=True)
+class Operation:
+    """What is known of an operator before it is called."""
+
+    name: str  # without the underscore of an operation in place
+    kind: Kind
+    parameters: list[str]
+    defaults: dict[str, Any]
+    written: list[str]  # the parameters whose numbers it changes
+    is_random: bool
+    ignores_self: bool  # its first argument gives only a shape, or a place to write
+    is_layer: bool
+    is_layer_with_weights: bool
+
+    def ignores(self, parameter: str) -> bool:
+        """Whether this argument's numbers play no part in the result."""
+        return parameter == "out" or (parameter == "self" and self.ignores_self)
+
+
+@cache
+def describe(operator: Any) -> Operation:
+    full_name = operator.overloadpacket.__name__
+    name = full_name.removesuffix("_")
+    arguments = operator._schema.arguments
+    is_layer = bool(ALWAYS_A_LAYER.search(name))
+    is_random = torch.Tag.nondeterministic_seeded in operator.tags
+    written = [argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write]
+    return Operation(
+        name=name,
+        kind=KINDS.get(name, Kind.DRAW if is_random else Kind.OTHER),
+        parameters=[argument.name for argument in arguments],
+        defaults={argument.name: argument.default_value for argument in arguments if argument.has_default_value()},
+        written=[] if torch.Tag.inplace_view in operator.tags else written,
+        is_random=is_random,
+        ignores_self=bool(READS_ONLY_A_SHAPE.search(full_name)),
+        is_layer=is_layer,
+        is_layer_with_weights=bool(A_LAYER_WITH_WEIGHTS.search(name)),
+    )
+
+
+@dataclass(frozen=True)
+class Input:
+    """Stands for a node's input number `index` among an operator's arguments."""
+
+    index: int
+
+
+def rerun(operator: Any, arguments: dict[str, Any], output: int | None) -> Callable[[list[Any], bool], Any]:
+    """A node's `compute`: the operator with these arguments, on the CPU, changing none of its inputs."""
+
+    def compute(arrays: list[Any], widen: bool) -> Any:
+        def filled(value: Any) -> Any:
+            if isinstance(value, Input):
+                return arrays[value.index]
+            if isinstance(value, list | tuple):
+                return [filled(entry) for entry in value]
+            if widen and isinstance(value, torch.dtype) and value.is_floating_point:
+                return torch.float64
+            return torch.device("cpu") if isinstance(value, torch.device) else value
+
+        given = {name: filled(value) for name, value in arguments.items()}
+        given |= dict.fromkeys(given.keys() & {"half_to_float", "pin_memory"}, False)
+        if operator._schema.is_mutable and "self" in given:
+            given["self"] = given["self"].clone()
+        if operator is aten.detach.default:
+            return given["self"]  # a STOP node follows, which a replay may honour or not
+        if operator in VIEWS:
+            return given["self"].reshape(given["size"])
+        result = operator(**given)
+        result = result if output is None else result[output]
+        return result.double() if widen and result.is_floating_point() else result
+
+    return compute
+
+
+class Torch:
+    """PyTorch, as a replay needs it."""
+
+    def array(self, value: Any, node: Node, widen: bool) -> torch.Tensor:
+        dtype = torch.float64 if widen and node.floating else getattr(torch, node.dtype)
+        tensor = value.detach() if torch.is_tensor(value) else torch.tensor(np.asarray(value))
+        return tensor.to("cpu").to(dtype).expand(node.shape)
+
+    def numbers(self, array: torch.Tensor) -> Array:
+        return array.detach().cpu().double().numpy()
+
+    def pull(self, function: Callable[..., Any], arrays: list[Any], upstream: Any) -> Sequence[Any]:
+        leaves = [array.detach().requires_grad_() for array in arrays]
+        with torch.enable_grad():
+            total = (function(*leaves) * upstream).sum()
+        if not total.requires_grad:
+            return [torch.zeros_like(leaf) for leaf in leaves]
+        return torch.autograd.grad(total, leaves, materialize_grads=True)
+
+    def compile(self, function: Callable[..., Any], widen: bool) -> Callable[..., Any]:
+        return torch.autocast("cpu", enabled=False)(function)  # type: ignore[no-any-return]

@@ -1,0 +1,194 @@
+"""Every operation that PyTorch runs, written down as a node."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from refvae.adapters.frames import frames, here, written_seed
+from refvae.adapters.torch_step.memory import Tensors
+from refvae.adapters.torch_step.names import Names
+from refvae.adapters.torch_step.operations import Input, Operation, describe, rerun
+from refvae.adapters.torch_step.plain_steps import plain_steps, shift_and_scale
+from refvae.conformance.audit.graph import DRAWS, Graph, Kind, Node, Place, walk
+
+COPIES = {Kind.STOP, Kind.MOVE}
+
+
+def node_like(tensor: torch.Tensor, kind: Kind, inputs: list[Node], **fields: Any) -> Node:
+    return Node(kind, tuple(inputs), tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), **fields)
+
+
+class Recorder(TorchDispatchMode):
+    """It watches below autograd, where `vmap`, autocast, scripts and every library have become plain operations."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.graph = Graph()
+        self.tensors = Tensors()
+        self.layers = 0  # how many have run
+        self.outer_functions: set[str] = set()  # those that were running at the first
+        self.decisions: list[Node] = []  # the tests on which Python code branched
+        self.trainable: WeakSet[Node] = WeakSet()  # a gradient from these reaches a parameter
+        self._frozen: WeakSet[Node] = WeakSet()  # these are made of frozen parameters
+        self._numbers: dict[float, Node] = {}  # what `.item()` took out
+        self._surrogates: WeakKeyDictionary[Node, Node] = WeakKeyDictionary()
+        self._names = Names()
+        self._autograd_counts = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or else the first operation imports the compiler, which takes seconds
+
+    @contextmanager
+    def ignoring_autograd(self) -> Iterator[None]:
+        """For code that autograd does not watch, and whose gradient is provided for in another way."""
+        before, self._autograd_counts = self._autograd_counts, False
+        try:
+            yield
+        finally:
+            self._autograd_counts = before
+
+    def node_of(self, tensor: torch.Tensor) -> Node:
+        """The tensor's node; a new one if it comes from outside, or has become a parameter."""
+        node = self.tensors.find(tensor)
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        if node and is_parameter and not node.inputs:
+            return node
+        if node and not is_parameter and (node.live or not tensor.requires_grad):
+            return node
+        kind = Kind.PARAMETER if tensor.requires_grad else Kind.CONSTANT if is_parameter else Kind.GIVEN
+        node = self.tensors.bind(tensor, node_like(tensor, kind, []))
+        if tensor.requires_grad:
+            self.trainable.add(node)
+        elif is_parameter:
+            self._frozen.add(node)
+            node.could_be_weights = True
+        if is_parameter and torch.is_grad_enabled():
+            node.name = self._names.of(tensor)
+        return node
+
+    def read(self, tensor: torch.Tensor) -> Node:
+        """The node that an operation reads: behind a STOP, if autograd will send nothing back this way."""
+        node = self.node_of(tensor)
+        if node in self.trainable and self._autograd_counts:
+            flows = tensor.requires_grad and (node.kind is Kind.PARAMETER or not tensor.is_leaf)
+            return node if flows else self.graph.copy(Kind.STOP, node, node.place)
+        return node
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operation = describe(operator)
+        arguments = dict(zip(operation.parameters, args, strict=False)) | (kwargs or {})
+        targets = [arguments[name] for name in operation.written if torch.is_tensor(arguments.get(name))]
+        if operation.name == "set":  # the tensor takes other memory, and so comes from outside
+            return operator(*args, **(kwargs or {}))
+        inputs: list[Node] = []
+        template = {name: self._template(value, inputs, operation.ignores(name)) for name, value in arguments.items()}
+        fixed_seed = self._fixed_seed(arguments) if operation.kind in (Kind.NORMAL, Kind.UNIFORM) else None
+        for target in targets:
+            self.tensors.protect(target)
+
+        result = operator(*args, **(kwargs or {}))
+
+        if operation.name == "_local_scalar_dense":
+            self._note_number(result, inputs[0])
+        kind = self._kind(operation, template, inputs)
+        several = isinstance(result, list | tuple)
+        for index, output in enumerate(result if several else [result]):
+            if not torch.is_tensor(output):
+                continue
+            compute = rerun(operator, template, index if several else None)
+            node = node_like(output, kind, inputs, compute=compute, place=here(), fixed_seed=fixed_seed)
+            if inputs and not operation.is_random:
+                node = self.graph.add(node, (operator, repr(template), index))
+            self._inherit(node, operation)
+            if index == 0 and kind is not Kind.LAYER and not isinstance(output, torch.nn.Parameter):
+                node = self._written_out(node, operator, operation.defaults | arguments, result)
+            if any(output is target for target in targets):
+                self.tensors.write(output, node, is_tracked=torch.is_grad_enabled() and node in self.trainable)
+            else:
+                self.tensors.bind(output, self._cut_off(node, operation))
+        return result
+
+    def _template(self, value: Any, inputs: list[Node], is_blank: bool) -> Any:
+        """An argument, with each tensor in it replaced by its place among the `inputs`."""
+        if isinstance(value, list | tuple):
+            return [self._template(entry, inputs, is_blank) for entry in value]
+        if isinstance(value, torch.Tensor):
+            inputs.append(node_like(value, Kind.CONSTANT, [], value=0) if is_blank else self.read(value))
+        elif isinstance(value, float) and value in self._numbers:
+            inputs.append(self.graph.copy(Kind.STOP, self._numbers[value], self._numbers[value].place))
+        else:
+            return value
+        return Input(len(inputs) - 1)
+
+    def _note_number(self, number: Any, node: Node) -> None:
+        """A number left PyTorch. If that very number comes back, it is this node without its gradient."""
+        if node.live and isinstance(number, bool):
+            self.decisions.append(node)
+        elif node.live and isinstance(number, float) and node.dtype != "bfloat16" and number * 2**8 % 1:
+            self._numbers[number] = node
+
+    def _fixed_seed(self, arguments: dict[str, Any]) -> Place | None:
+        generator = arguments.get("generator") or torch.default_generator
+        return written_seed((frame.f_code for frame in frames()), generator.initial_seed())
+
+    def _kind(self, operation: Operation, template: dict[str, Any], inputs: list[Node]) -> Kind:
+        is_learned = any(node.live or node in self._frozen for node in inputs)
+        has_weights = any(node.could_be_weights for node in inputs)
+        if is_learned and (operation.is_layer or (operation.is_layer_with_weights and has_weights)):
+            self.layers += 1
+            self.outer_functions = self.outer_functions or {frame.f_code.co_qualname for frame in frames()}
+            return Kind.LAYER
+        if operation.name == "pow" and template.get("exponent") in (2, 0.5):
+            return Kind.SQUARE if template["exponent"] == 2 else Kind.ROOT
+        return operation.kind
+
+    def _inherit(self, node: Node, operation: Operation) -> None:
+        """What a new node has from its inputs."""
+        if node.floating and node.kind not in DRAWS and any(argument in self.trainable for argument in node.inputs):
+            self.trainable.add(node)
+        if not node.live and any(argument in self._frozen for argument in node.inputs):
+            self._frozen.add(node)
+        if node.kind in DRAWS:
+            node.could_be_weights = not self.layers  # a fixed random matrix
+        if operation.name == "_softmax":
+            node.could_be_weights = False  # a product with probabilities keeps them normalised, and no layer does
+
+    def _cut_off(self, node: Node, operation: Operation) -> Node:
+        is_detached = operation.name == "detach" or not torch.is_grad_enabled()
+        if is_detached and self._autograd_counts and node in self.trainable:
+            return self.graph.copy(Kind.STOP, node, here())
+        return node
+
+    def _written_out(self, node: Node, operator: Any, arguments: dict[str, Any], result: Any) -> Node:
+        """The node of the same result reached in plain steps, if the operator does several things at once."""
+        operation = describe(operator)
+        if operation.name in ("add", "sub") and node.size == 1:
+            return self._without_idiom(node, operation)
+        if moved := shift_and_scale(operation, arguments):
+            shift, scale = moved
+            standard = ((result - shift) / scale).nan_to_num()
+            self.tensors.bind(
+                standard, node_like(standard, node.kind, [], place=node.place, fixed_seed=node.fixed_seed)
+            )
+            with self, self.ignoring_autograd():
+                drawn = self.node_of(standard * scale + shift)
+            return self.graph.copy(Kind.STOP, drawn, node.place) if drawn in self.trainable else drawn
+        steps = plain_steps(operation, arguments)
+        if steps is None or not any(argument.live for argument in node.inputs):
+            return node
+        with self, self.ignoring_autograd():
+            return self.node_of(steps(operator, arguments, result))
+
+    def _without_idiom(self, node: Node, operation: Operation) -> Node:
+        """Pyro's loss is `number + (s − s.detach())`, which reports one thing and trains on another: on s."""
+        trained = [argument for argument in node.inputs if argument in self.trainable]
+        if len(trained) != 1:
+            return node
+        if operation.name == "sub" and node.inputs[0] in walk(node.inputs[1:], lambda each: each.kind not in COPIES):
+            self._surrogates[node] = trained[0]
+        return self._surrogates.get(trained[0], node) if operation.name == "add" else node

@@ -1,0 +1,135 @@
+"""Running a step under the recorder, with the parts of autograd that the recorder cannot see from below."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any, NoReturn
+from unittest.mock import patch
+
+import torch
+
+from refvae.adapters.frames import frames, here
+from refvae.adapters.torch_step.operations import Torch
+from refvae.adapters.torch_step.recorder import Recorder, node_like
+from refvae.conformance.audit.graph import Backward, Kind, Node, Recording, history
+from refvae.errors import InputError
+
+FUNCTION = torch.autograd.function._SingleLevelFunction  # every autograd.Function is applied through it
+
+
+class ReachedBackward(BaseException):
+    """Ends a step at its backward pass, before any gradient is stored."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+
+
+def _follow(recorder: Recorder, like: Node, device: Any, run: Callable[..., Any], takers: list[Any]) -> Backward | None:
+    """Record a hand-written backward pass: `run(upstream)` gives a gradient, or None, for each of the `takers`."""
+    upstream = torch.ones(like.shape, dtype=getattr(torch, like.dtype), device=device)
+    placeholder = recorder.tensors.bind(upstream, node_like(upstream, Kind.PARAMETER, []))
+    placeholder.could_be_weights = False
+    with recorder, recorder.ignoring_autograd(), torch.no_grad():
+        results = run(upstream)
+        pairs = zip(takers, results if isinstance(results, tuple) else [results], strict=False)
+        given = [(taker, result) for taker, result in pairs if taker and taker.live and result is not None]
+        fitted = [(taker, recorder.node_of(result.sum_to_size(taker.shape))) for taker, result in given]
+    return Backward(placeholder, fitted)
+
+
+def _apply_function(recorder: Recorder, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """An autograd.Function: its forward pass is recorded like any code, and each output remembers its backward."""
+    takers = [recorder.read(argument) if torch.is_tensor(argument) else None for argument in args]
+    layers_before = recorder.layers
+    with recorder.ignoring_autograd():
+        result = torch._C._FunctionBase.__dict__["apply"](function, *args, **kwargs)
+    if recorder.layers > layers_before or function.__name__ == "CheckpointFunction":
+        return result  # a part of a network, or the same code run twice
+    outputs = result if isinstance(result, tuple) else (result,)
+    blanks = [torch.zeros_like(output, device="meta") if torch.is_tensor(output) else None for output in outputs]
+
+    def backward(context: Any, index: int, upstream: torch.Tensor) -> Any:
+        zeros = [None if blank is None else torch.zeros_like(blank, device=upstream.device) for blank in blanks]
+        return context.apply(*zeros[:index], upstream, *zeros[index + 1 :])
+
+    for index, output in enumerate(outputs):
+        if not torch.is_tensor(output) or output.grad_fn is None:
+            continue
+        inner = recorder.tensors.find(output)
+        if inner is not None and inner.live:
+            node = recorder.graph.copy(Kind.CUSTOM, inner, here())
+            run = partial(backward, output.grad_fn, index)
+            node.backward = cache(partial(_follow, recorder, inner, output.device, run, takers))
+        else:  # it was computed outside PyTorch
+            inputs = [taker for taker in takers if taker]
+            has_weights = any(taker.live and taker.could_be_weights for taker in inputs)
+            node = node_like(output, Kind.LAYER if has_weights else Kind.OTHER, inputs, place=here())
+        recorder.trainable.add(recorder.tensors.bind(output, node))
+    return result
+
+
+def _note_hook(recorder: Recorder, tensor: torch.Tensor, hook: Callable[[torch.Tensor], Any]) -> None:
+    node = recorder.node_of(tensor)
+
+    def changed(upstream: torch.Tensor) -> Any:
+        result = hook(upstream)
+        return upstream if result is None else result
+
+    if node.kind is not Kind.PARAMETER:
+        node.hooks.append(cache(partial(_follow, recorder, node, tensor.device, changed, [node])))
+
+
+def _recording(recorder: Recorder, loss: torch.Tensor, is_partial: bool = False) -> Recording:
+    return Recording(recorder.read(loss), Torch(), recorder.decisions, recorder.outer_functions, is_partial)
+
+
+@contextmanager
+def watching(at_backward: Callable[[Recording], NoReturn]) -> Iterator[Recorder]:
+    """Record all that runs. A backward pass is not run: `at_backward` gets the recording of its loss."""
+    recorder = Recorder()
+    register_hook = torch.Tensor.register_hook
+    run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+    def noting_hook(tensor: torch.Tensor, hook: Any) -> Any:
+        _note_hook(recorder, tensor, hook)
+        return register_hook(tensor, hook)  # type: ignore[no-untyped-call]
+
+    def backward(losses: Sequence[Any], weights: Sequence[Any], keeps_graph: bool, *args: Any, **kwargs: Any) -> Any:
+        if keeps_graph and not kwargs.get("accumulate_grad"):  # a gradient that the loss itself goes on to use
+            with recorder.ignoring_autograd():
+                return run_backward(losses, weights, keeps_graph, *args, **kwargs)
+        total: Any = sum((loss * weight).sum() for loss, weight in zip(losses, weights, strict=True))
+        recording = _recording(recorder, total, is_partial=keeps_graph)
+        running = {frame.f_code.co_qualname for frame in frames()}
+        for node in history(recording.loss):
+            if node.fixed_seed and node.fixed_seed.function in running:
+                node.fixed_seed = None  # it may have been set once, before the training loop
+        stack.close()
+        return at_backward(recording)
+
+    with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(patch.object(FUNCTION, "apply", classmethod(partial(_apply_function, recorder))))
+        stack.enter_context(patch.object(torch.Tensor, "register_hook", noting_hook))
+        stack.enter_context(patch.object(torch.autograd, "_engine_run_backward", backward))
+        stack.enter_context(recorder)
+        yield recorder
+
+
+def record(loss: Callable[..., Any], args: Sequence[Any]) -> Recording:
+    """Run `loss(*args)` once. If it goes on to a backward pass, it is ended there."""
+
+    def stop(recording: Recording) -> NoReturn:
+        raise ReachedBackward(recording)
+
+    try:
+        with torch.enable_grad(), watching(stop) as recorder:
+            value = loss(*args)
+    except ReachedBackward as reached:
+        return reached.recording
+    if not torch.is_tensor(value) or value.numel() != 1:
+        found = f"a tensor of shape {tuple(value.shape)}" if torch.is_tensor(value) else f"a {type(value).__name__}"
+        raise InputError(f"the loss returned {found}; it has to return the one scalar that is differentiated")
+    return _recording(recorder, value)

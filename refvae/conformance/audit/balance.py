@@ -1,0 +1,190 @@
+"""The part `balance`: row by row, the KL's weight against the log-likelihood is 1, or the declared β."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from refvae.conformance.audit.finding import Finding
+from refvae.conformance.audit.forms import GAUSSIAN
+from refvae.conformance.audit.likelihood import Scored
+from refvae.conformance.audit.posteriors import Posterior
+from refvae.conformance.audit.replay import Unmodelled
+from refvae.conformance.audit.sizes import Sizes, close, explain
+from refvae.layout import Array
+
+
+class Declared(NamedTuple):
+    beta: float = 1.0
+    decoder_variance: float | None = None
+    is_bound: bool = False  # the importance-weighted bound is intended
+
+
+def common(weights: Array) -> float | None:
+    """The one value of the weights that are not 0, if they have one."""
+    counting = weights[weights != 0]
+    if not counting.size or np.ptp(counting) > 2e-3 * np.abs(counting).max():
+        return None
+    return float(counting.mean())
+
+
+@dataclass
+class Balance:
+    """Weighs each posterior's KL against each part of the likelihood that it feeds."""
+
+    declared: Declared
+    finding: Finding
+    may_advise: bool  # to declare a β, which has to be all that is wrong
+    copies: int  # of the ELBO in the loss: the rows times the draws
+    kl_weight: float | None = None
+    decoder_variance: float | None = None
+    unit: float | None = None  # the weight in the loss of one row's ELBO, for one draw
+
+    def weigh(self, posterior: Posterior, weight: Array, is_alone: bool) -> None:
+        """`weight` is the KL's for each of the posterior's entries, in a loss."""
+        if not weight.any():
+            self.kl_weight = 0.0
+            if self.declared.beta:
+                subject = "the KL" if is_alone else "the KL of one group of latents"
+                self.finding.fail("kl-weighted", f"{subject} has weight 0: it is left out")
+            return
+        sign = 1 if weight.max() > 0 else -1
+        if sign < 0:
+            self.finding.fail("kl-sign", "the KL has the wrong sign: training raises it, where it has to be lowered")
+            self.may_advise = False
+        for scored in sorted(posterior.scored, key=lambda scored: scored.is_scale_free):
+            sizes = posterior.sizes(scored)
+            if scored.is_scale_free and self.declared.beta:
+                ratio = self._against_error(scored, np.abs(weight), sizes)
+            else:
+                ratio = self._against_density(scored, np.abs(weight), sizes)
+            if self.kl_weight is None or not close(ratio, self.declared.beta):
+                self.kl_weight = sign * float(f"{ratio:.6g}")
+
+    def _against_density(self, scored: Scored, weight: Array, sizes: Sizes) -> float:
+        kl_weight, unit = common(weight), common(np.abs(scored.weight))
+        ratio = kl_weight / unit if kl_weight and unit else self._row_by_row(scored, weight, sizes.rows)
+        if not math.isclose(ratio, self.declared.beta, rel_tol=1e-3):
+            self._blame(ratio, self.declared.beta, kl_weight or 0, sizes)
+        self.unit = self.unit or unit
+        return ratio
+
+    def _row_by_row(self, scored: Scored, weight: Array, rows: int) -> float:
+        """The ratio of weights that differ between rows, as when rows have weights of their own."""
+        events = np.zeros(scored.table.events)
+        events[scored.table.rows] = np.abs(scored.weight)
+        if len(events) % rows or len(weight) % rows:
+            raise Unmodelled("the entries of a row do not all have one weight")
+        ratios, counts = [], []
+        for of_likelihood, of_kl in zip(events.reshape(rows, -1), weight.reshape(rows, -1), strict=True):
+            unit, kl_weight = common(of_likelihood), common(of_kl)
+            if of_likelihood.any() and not (unit and kl_weight):
+                raise Unmodelled("the entries of a row do not all have one weight")
+            ratios.append(kl_weight / unit if kl_weight and unit else 0)
+            counts.append(int(np.count_nonzero(of_likelihood)) or 1)
+        if ratio := common(np.array(ratios)):
+            return ratio
+        if not common(np.divide(ratios, counts)):
+            raise Unmodelled("the KL's weight against the likelihood differs from row to row")
+        text = "each row's likelihood is averaged over its own entries, and its KL is not"
+        self.finding.fail("likelihood-averaged", text)
+        return self.declared.beta
+
+    def _against_error(self, scored: Scored, weight: Array, sizes: Sizes) -> float:
+        """A squared or absolute error is a log density at any weight, for some scale."""
+        beta, match = self.declared.beta, scored.match
+        kl_weight = common(weight) or float(weight.mean())
+        if self.unit and not close(kl_weight / beta, self.unit):  # another group of latents has settled the scale
+            return (
+                kl_weight / self.unit
+                if common(weight) is None
+                else self._blamed(kl_weight / self.unit, kl_weight, sizes)
+            )
+        self.unit = kl_weight / beta
+        if match is None or match.form.scale_head is None:
+            self.finding.summary = "an ELBO for some scale of the decoder's noise"
+            return beta
+        is_squared = match.form is GAUSSIAN
+        written = np.exp(match.heads(0)[match.form.scale_head][:, 0])  # the variance, or Laplace's b, at that weight
+        scales = written * kl_weight / np.abs(scored.weight)  # those at which the KL's weight is 1
+        scale = float(scales.mean())
+        if is_squared:
+            self.decoder_variance = self.decoder_variance or scale / beta
+        name, about = "variance" if is_squared else "Laplace scale", "" if common(scales) else "about "
+        summary = f"an ELBO for a decoder {name} of {about}{scale / beta:.4g}"
+        summary += f"; the data's variance is {scored.table.x.var():.3g}"
+        self.finding.summary = self.finding.summary or summary
+        if is_squared and self.declared.decoder_variance:
+            ratio = scale / self.declared.decoder_variance
+            if not math.isclose(ratio, beta, rel_tol=1e-3):
+                self._blame(
+                    ratio, beta, kl_weight, sizes, f"\nThe loss is an ELBO for a variance of {scale / beta:.4g}."
+                )
+            return ratio
+
+        has_own_normaliser = np.abs(match.excess(0)).max() < 1e-4
+        usual = [float(written.mean())] if has_own_normaliser else [0.5, 1.0] if is_squared else [1.0]
+        ratios = [scale / each for each in usual]
+        if not common(scales) or any(close(ratio, plain) for ratio in ratios for plain in (beta, 1, 0.5)):
+            return beta
+        for ratio in ratios:
+            if explain(ratio, kl_weight, sizes) or (beta > 1 and explain(ratio / beta, kl_weight / beta, sizes)):
+                return self._blamed(ratio, kl_weight, sizes)
+        return beta
+
+    def _blamed(self, ratio: float, kl_weight: float, sizes: Sizes) -> float:
+        self.may_advise = False
+        self._blame(ratio, self.declared.beta, kl_weight, sizes)
+        return ratio
+
+    def _blame(self, ratio: float, beta: float, kl_weight: float, sizes: Sizes, remark: str = "") -> None:
+        """Name a weight that is not β. Where two sizes tie, both readings are given."""
+        opening = f"the KL has weight {ratio:.6g}, not {'1' if beta == 1 else f'the declared {beta:g}'}"
+        readings = explain(ratio / beta, kl_weight / beta, sizes) if beta else []
+        readings = readings or explain(ratio, kl_weight, sizes)
+        for cause in dict.fromkeys(reading.cause for reading in readings):
+            texts = "; or else ".join(reading.text for reading in readings if reading.cause == cause)
+            self.finding.fail(
+                cause, f"{opening}: {texts}{remark}" if cause == readings[0].cause else f"or else {texts}"
+            )
+        if not readings:
+            advice = f". If that is meant, declare it with beta={ratio:.6g}" if self.may_advise and beta == 1 else ""
+            self.finding.fail("kl-weighted", opening + (remark or advice))
+            self.finding.is_unexplained = True
+
+    def describe(self, rows: int, draws: int) -> None:
+        beta, finding = self.declared.beta, self.finding
+        if beta != 1:
+            finding.conventions["beta"] = beta
+        summary = "both terms are scaled alike"
+        if self.unit:
+            finding.conventions["reduction"] = f"mean × {self.unit * rows * draws:.6g}"
+            for name, verb, unit in (("sum", "summed", 1 / draws), ("mean", "averaged", 1 / (draws * rows))):
+                if close(self.unit, unit):
+                    finding.conventions["reduction"], summary = name, f"both terms are {verb} over the batch"
+        finding.summary = finding.summary or (summary if beta == 1 else f"the KL has the declared weight {beta:g}")
+
+
+def judge_balance(
+    posteriors: list[Posterior], weight: Array, declared: Declared, is_kl_right: bool, finding: Finding
+) -> Balance:
+    """`weight` is the KL's in the loss, for each entry of z."""
+    scored = {id(each): each for posterior in posteriors for each in posterior.scored}.values()
+    signs = {float(np.sign(each.weight[0])) for each in scored}
+    has_one_ratio = common(weight) is not None and len({f"{each.weight[0]:.4g}" for each in scored}) == 1
+    rows, draws = posteriors[0].rows, posteriors[0].draws
+    balance = Balance(declared, finding, may_advise=is_kl_right and has_one_ratio, copies=rows * draws)
+    if len(signs) > 1:
+        raise Unmodelled("one part of the likelihood is raised while another is lowered")
+    sign = signs.pop()
+    finding.conventions["objective"] = "loss" if sign > 0 else "elbo"
+    weighed = set()
+    for posterior in posteriors:
+        own = sign * weight[posterior.entries]
+        likeness = (f"{own.sum():.4g}", len(own), *{f"{each.weight.sum():.4g}" for each in posterior.scored})
+        if likeness not in weighed:  # as the steps of a sequence are alike
+            weighed.add(likeness)
+            balance.weigh(posterior, own, is_alone=len(posteriors) == 1)
+    balance.describe(rows, draws)
+    return balance

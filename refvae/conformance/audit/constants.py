@@ -1,0 +1,78 @@
+"""By how much a right loss misses the ELBO. A constant changes no gradient, so it fails only a strict audit."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from refvae.conformance.audit.balance import Balance, common
+from refvae.conformance.audit.finding import Finding
+from refvae.conformance.audit.forms import GAUSSIAN
+from refvae.conformance.audit.kl_search import RightKl
+from refvae.conformance.audit.likelihood import Likelihood, Scored
+from refvae.conformance.audit.pool import Pool
+from refvae.conformance.audit.terms import WeightedSum
+from refvae.distributions.gaussian import LOG_2PI
+from refvae.distributions.multinomial import Multinomial
+
+
+def _excess(scored: Scored, unit: float) -> float:
+    """What the loss has beside −unit × this log-likelihood, at the first probe."""
+    match = scored.match
+    assert match
+    if scored.is_scale_free:  # the balance has settled the scale, and so the weight
+        match = replace(match, factor=match.factor * unit / abs(float(match.weight.mean())))
+    if scored.name == "multinomial":
+        match = replace(match, form=match.form._replace(density=Multinomial()))
+    return -float(match.weight @ match.excess(0))
+
+
+def state_offset(
+    likelihood: Likelihood,
+    kl: RightKl,
+    balance: Balance,
+    loss: WeightedSum,
+    pool: Pool | None,
+    findings: dict[str, Finding],
+    strict: bool,
+) -> None:
+    """Say how far the objective is from the ELBO, if that is one number that is known."""
+    is_known = all(scored.match and common(scored.weight) for scored in likelihood.scored)
+    is_surrogate = findings["balance"].conventions.get("pool") == "surrogate"
+    if not is_known or not balance.unit or kl.has_free_bits or is_surrogate:
+        return
+    per_row = -np.sign(likelihood.scored[0].weight[0]) / (balance.unit * balance.copies)
+    excess = likelihood.normaliser + sum(_excess(scored, balance.unit) for scored in likelihood.scored)
+    of_likelihood, of_kl, loose = per_row * excess, per_row * kl.fit.constant, per_row * loss.constant
+    of_pool = pool.constant if pool else 0.0
+    entries = sum(len(scored.table.x) for scored in likelihood.scored) / balance.copies
+    kl_slack = 2e-3 * abs(per_row * kl.weight.sum()) + 1e-6
+    slack = 1e-4 * entries + kl_slack
+    total = float(of_likelihood + of_kl + loose + of_pool)
+    if not abs(total) > slack:
+        return
+
+    # A constant outside all the terms goes with the part that it makes right, or else with the one that has one.
+    mends_kl, mends_likelihood = abs(of_kl + loose) < kl_slack, abs(of_likelihood + loose) < slack
+    if mends_kl or (not mends_likelihood and (abs(of_kl) > kl_slack or abs(of_likelihood) < slack)):
+        of_kl += loose
+    else:
+        of_likelihood += loose
+    reasons = []
+    if abs(of_likelihood) > slack:
+        is_gaussian = any(scored.match and scored.match.form is GAUSSIAN for scored in likelihood.scored)
+        lacks = "log 2π" if math.isclose(of_likelihood, entries * LOG_2PI / 2, rel_tol=1e-3) else "constant"
+        cause = "gaussian-constant-dropped" if is_gaussian else "likelihood-constant"
+        reasons.append(("likelihood", cause, f"the likelihood lacks its {lacks}"))
+    if abs(of_kl) > kl_slack:
+        reasons.append(("kl", "kl-constant", "the KL's constant is wrong or missing"))
+    if abs(of_pool) > 1e-3:
+        reasons.append(("balance", "iwae-log-k-missing", "the bound's − log k is wrong or missing"))
+
+    listed = "; ".join(f"{text} ({cause})" for _, cause, text in reasons)
+    side = "above" if total > 0 else "below"
+    note = f"The objective is {abs(total):.6g} nats a row {side} the ELBO, which changes no gradient: {listed}."
+    findings["balance"].notes.append(note)
+    findings["balance"].conventions["constant"] = total
+    for part, cause, text in reasons if strict else ():
+        findings[part].fail(cause, text)

@@ -1,0 +1,35 @@
+"""What the audit found out about one part of the objective."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from refvae.conformance.audit.graph import Place
+
+Status = Literal["pass", "fail", "unchecked"]
+
+
+@dataclass
+class Finding:
+    """A part fails if it has a fault, is unchecked if there is a doubt, and otherwise passes."""
+
+    summary: str = ""  # what the part computes
+    faults: dict[str, str] = field(default_factory=dict)  # a fault's id, and what to tell the author
+    doubt: str = ""  # why the part could not be judged
+    place: Place | None = None
+    conventions: dict[str, Any] = field(default_factory=dict)
+    limits: dict[str, str] = field(default_factory=dict)
+    unseen: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # whole sentences, for the end of the report
+    is_unexplained: bool = False  # its fault is a bare number, for which no reason was found
+
+    @property
+    def status(self) -> Status:
+        if self.faults:
+            return "fail"
+        return "unchecked" if self.doubt else "pass"
+
+    def fail(self, cause: str, text: str, place: Place | None = None) -> None:
+        """Add a fault. The part's place is that of its first."""
+        if place and not self.faults:
+            self.place = place
+        self.faults.setdefault(cause, text)

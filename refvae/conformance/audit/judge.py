@@ -1,0 +1,181 @@
+"""The audit of one recorded step: find the objective, judge its four parts each on its own, and report."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from refvae.conformance.audit.balance import Balance, Declared, common, judge_balance
+from refvae.conformance.audit.constants import state_offset
+from refvae.conformance.audit.finding import Finding
+from refvae.conformance.audit.graph import Kind, Node, Recording, cuts, walk
+from refvae.conformance.audit.kl import Kl, judge_kl
+from refvae.conformance.audit.kl_search import RightKl, WrongKl
+from refvae.conformance.audit.likelihood import Likelihood, judge_likelihood
+from refvae.conformance.audit.no_noise import judge_missing_sample
+from refvae.conformance.audit.pool import (
+    NO_BOUND,
+    Pool,
+    check_axis,
+    check_log_weights,
+    check_range,
+    find_log_weights,
+    measure_pool,
+)
+from refvae.conformance.audit.posteriors import Posterior, find_posteriors
+from refvae.conformance.audit.replay import Flow, Unmodelled
+from refvae.conformance.audit.report import PARTS, AuditReport, no_vae, write_report
+from refvae.conformance.audit.sample import gaussian_sampler, judge_sample
+from refvae.conformance.audit.sampler import Sampler
+from refvae.conformance.audit.step import Step
+from refvae.conformance.audit.terms import Splitter, WeightedSum
+
+NO_SAMPLE = "no sample z = μ + σ ε and no Gaussian KL lead to this loss, so it does not look like a VAE's"
+MEAN_OF_LOGS = "the log weights are averaged, which gives the plain ELBO; the bound is their log-mean-exp"
+
+
+class Audit:
+    """Each method judges one part, and leaves what it measured for those that follow."""
+
+    def __init__(self, step: Step, declared: Declared) -> None:
+        self.step, self.declared = step, declared
+        self.findings = {part: Finding() for part in PARTS}
+        self.whole = WeightedSum(step, step.loss, Splitter(step))
+        self.loss = self.whole  # the sum of the likelihood and the KL: inside the pool, if there is one
+        self.pool: Pool | None = None
+        self.sampler: Sampler | None = None
+        self.likelihood = Likelihood()
+        self.kl: Kl | None = None
+        self.balance: Balance | None = None
+
+    @contextmanager
+    def checking(self, part: str) -> Iterator[Finding]:
+        """What cannot be modelled leaves this part unchecked, and the others are still judged."""
+        finding = self.findings[part]
+        try:
+            yield finding
+        except Unmodelled as reason:
+            finding.doubt = finding.doubt or str(reason)
+
+    def find_pool(self) -> None:
+        copies = find_log_weights(self.whole) if self.whole.roles.entangled else []
+        if not copies:
+            return
+        self.step.own = Flow.UNHOOKED
+        pool = Pool(self.whole, copies)
+        with self.checking("balance") as finding:
+            finding.place = self.whole.roles.entangled[0].place
+            measure_pool(pool, finding)
+            self.pool = pool
+        self.loss = WeightedSum(self.step, pool.log_weights, self.whole.splitter, sign=-pool.sign)
+
+    def judge_sample(self) -> None:
+        with self.checking("sample") as finding:
+            self.sampler = gaussian_sampler(self.step, finding)
+            if self.sampler:
+                read = self.step.outputs([*self.loss.roles.scoring, *self.loss.roles.entangled])
+                judge_sample(self.sampler, self.step, [node for node in read if node not in self.step.heads], finding)
+
+    def judge_likelihood(self) -> None:
+        with self.checking("likelihood") as finding:
+            if self.loss.roles.entangled and not self.loss.roles.scoring:
+                raise Unmodelled(NO_BOUND)
+            self.likelihood = judge_likelihood(self.loss, finding)
+
+    def judge_kl(self) -> None:
+        with self.checking("kl"):
+            if self.sampler is None:
+                raise Unmodelled("there is no Gaussian sample to compare it with")
+            units = [common(scored.weight) for scored in self.likelihood.scored if not scored.is_scale_free]
+            expected_weight = units[0] * (self.declared.beta or 1) if units and units[0] else None
+            self.kl = judge_kl(self.sampler, self.loss, self.pool, expected_weight, self.findings)
+
+    def judge_balance(self) -> None:
+        with self.checking("balance") as finding:
+            if not (self.kl and self.sampler and self.likelihood.scored) or self.findings["likelihood"].doubt:
+                raise Unmodelled("it needs both the KL and the likelihood")
+            finding.place = finding.place or self.loss.meeting_place()
+            posteriors = find_posteriors(self.step, self.sampler, self.likelihood.scored)
+            is_kl_right = self.findings["kl"].status == "pass"
+            balance = judge_balance(posteriors, self.kl.weight, self.declared, is_kl_right, finding)
+            self._refuse_to_blame_twice(self.kl, finding)
+            self.balance = balance
+            self._check_every_latent_counts(self.kl, finding)
+            if self.pool:
+                self._judge_pool(self.pool, posteriors[0], balance, finding)
+            elif self.declared.is_bound and not finding.doubt:
+                finding.fail("iwae-mean-of-logs", MEAN_OF_LOGS)
+
+    def _refuse_to_blame_twice(self, kl: Kl, finding: Finding) -> None:
+        """A wrong formula has no one weight, and a value that disagrees with its gradient has two."""
+        has_two_weights = any("gradient-mismatch" in each.faults for each in self.findings.values())
+        is_formula_wrong = isinstance(kl.found, WrongKl) and kl.found.slip.part == "kl"
+        if finding.faults and (has_two_weights or (is_formula_wrong and finding.is_unexplained)):
+            finding.faults.clear()
+            raise Unmodelled("it has no clear meaning until the fault above is mended")
+
+    def _check_every_latent_counts(self, kl: Kl, finding: Finding) -> None:
+        left_out = np.count_nonzero(kl.weight == 0)
+        if (
+            kl.found
+            and 0 < left_out < len(kl.weight)
+            and not finding.faults
+            and not self.loss.is_masked(kl.found.terms)
+        ):
+            finding.fail("kl-weighted", f"the KL leaves out {left_out} of the {len(kl.weight)} entries of z")
+
+    def _judge_pool(self, pool: Pool, posterior: Posterior, balance: Balance, finding: Finding) -> None:
+        check_axis(pool, posterior.sampler, posterior.rows, posterior.draws, finding)
+        entries = sum(len(scored.table.x) for scored in self.likelihood.scored) / pool.log_weights.size
+        if pool.size > 1:
+            check_log_weights(pool, balance.unit or 1.0, entries, finding)
+        if not finding.faults:
+            zeros = {node: np.zeros(()) for node in cuts([pool.log_weights])}
+            typical = pool.sign * self.step.replay.value(pool.log_weights, zeros).mean()
+            check_range(pool, float(typical) if np.isfinite(typical) else -1.0, finding)
+        finding.conventions["objective"] = "loss" if pool.factor < 0 else "elbo"
+        finding.conventions.pop("reduction", None)
+        rest = [finding.summary] if balance.decoder_variance or self.declared.beta != 1 else []
+        finding.summary = "; ".join([f"the importance-weighted bound of {pool.size} draws", *rest])
+
+    def further_terms(self) -> list[Node]:
+        """The terms of the loss that belong to no part."""
+        roles = self.loss.roles
+        judged = {*self.likelihood.terms, *roles.entangled, *self.whole.roles.entangled}
+        if self.findings["likelihood"].status != "pass":
+            scored = set(self.step.outputs(roles.scoring))
+            judged.update(roles.scoring, (term for term in roles.rest if set(self.step.outputs([term])) <= scored))
+        judged.update(self.kl.found.terms if self.kl and self.kl.found else roles.latent)
+        weights = self.whole.weights | self.loss.weights
+        return [term for term, weight in weights.items() if term not in judged and weight.any()]
+
+    def report(self, strict: bool) -> AuditReport:
+        is_right = all(finding.status == "pass" for finding in self.findings.values())
+        if is_right and self.balance and self.kl and isinstance(self.kl.found, RightKl) and self.kl.weight.any():
+            state_offset(self.likelihood, self.kl.found, self.balance, self.loss, self.pool, self.findings, strict)
+        for finding in self.findings.values() if strict else ():
+            for limit, where in finding.limits.items():
+                finding.fail(limit, where)
+        kl_weight = self.balance.kl_weight if self.balance else None
+        variance = self.balance.decoder_variance if self.balance else None
+        return write_report(self.findings, [term.place for term in self.further_terms()], kl_weight, variance)
+
+
+@np.errstate(all="ignore")
+def judge(recording: Recording, declared: Declared, strict: bool) -> AuditReport:
+    trained = walk([recording.loss], lambda node: node.kind is Kind.STOP)
+    if not any(node.kind is Kind.PARAMETER for node in trained):
+        return no_vae("no gradient gets from this loss to a parameter: it is detached, or every layer is frozen")
+    try:
+        audit = Audit(Step(recording), declared)
+    except Unmodelled as reason:
+        return no_vae(f"the loss could not be taken apart: {reason}")
+    if audit.step.samples or audit.step.other_latents:
+        audit.find_pool()
+        audit.judge_sample()
+    elif not judge_missing_sample(audit.loss, audit.findings["sample"]):
+        return no_vae(NO_SAMPLE)
+    audit.judge_likelihood()
+    audit.judge_kl()
+    audit.judge_balance()
+    return audit.report(strict)

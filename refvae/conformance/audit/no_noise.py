@@ -1,0 +1,61 @@
+"""A step without a sample: a VAE that ignores its noise, or no VAE at all."""
+
+import numpy as np
+
+from refvae.conformance.audit.finding import Finding
+from refvae.conformance.audit.gradients import multiple
+from refvae.conformance.audit.graph import Kind, Node, cuts, history
+from refvae.conformance.audit.kl_fit import as_heads
+from refvae.conformance.audit.replay import Unmodelled
+from refvae.conformance.audit.sampler import LINKS
+from refvae.conformance.audit.terms import WeightedSum, connected
+from refvae.distributions.gaussian import GaussianFamily
+
+POINTS = np.array([0.2, 0.5, 0.9, 1.4, 2.0])
+
+
+def _kl_without_a_sample(loss: WeightedSum) -> list[Node]:
+    """Terms that are a Gaussian's KL in heads that the decoder is given, although no noise is added to them."""
+    step = loss.step
+    if not loss.roles.scoring:
+        return []
+    scored = step.outputs(loss.roles.scoring)
+    decoded = set(history(*(argument for output in scored for argument in output.inputs)))
+    spare = [term for term in loss.roles.rest if loss.weights[term].any()]
+    seeds = [term for term in spare if any(n.kind is Kind.LAYER and n in decoded for n in step.reads[term].learned)]
+    for terms in ([seed] for seed in seeds) if len(seeds) > 1 else ():
+        if _is_kl(terms, loss):
+            return terms
+    for terms in (connected(seeds, spare, step), [term for term in spare if term.place in {s.place for s in seeds}]):
+        if terms and _is_kl(terms, loss):
+            return terms
+    return []
+
+
+def _is_kl(terms: list[Node], loss: WeightedSum) -> bool:
+    """With every head at t, a KL is a multiple of KL(N(t, link(t)²) ‖ N(0, 1)), plus a constant."""
+    heads = cuts(terms)
+    totals = []
+    try:
+        for t in POINTS:
+            values = loss.step.replay.values(terms, {head: np.array(t * (head.kind is Kind.LAYER)) for head in heads})
+            totals.append(sum((loss.weights[term] * value).sum() for term, value in zip(terms, values, strict=True)))
+    except Unmodelled:
+        return False
+    for link in LINKS.values():
+        kl = GaussianFamily().kl(as_heads(POINTS, link.sigma(POINTS)), {})[0]
+        if multiple(np.diff(totals), np.diff(kl), tolerance=1e-3):
+            return True
+    return False
+
+
+def judge_missing_sample(loss: WeightedSum, finding: Finding) -> bool:
+    """Whether the loss is a VAE's, which then ignores its noise."""
+    terms = _kl_without_a_sample(loss)
+    if terms:
+        heads = set(cuts(terms))
+        decoder = next(layer for layer in loss.step.layers if not heads.isdisjoint(cuts(layer.inputs)))
+        text = "the loss has a KL, but no noise is drawn for z. Is the model in eval mode?"
+        finding.fail("noise-ignored", text, decoder.place)
+        loss.roles.latent = terms
+    return bool(terms)

@@ -1,0 +1,96 @@
+"""Finding where noise meets the encoder's outputs."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from refvae.conformance.audit.graph import DRAWS, Kind, Node, between_layers, cuts, following, history
+from refvae.conformance.audit.replay import Replay
+
+SCALING = {Kind.PRODUCT, Kind.QUOTIENT, Kind.OTHER}
+
+
+class Sample(NamedTuple):
+    """A node z at which noise has been shifted by something learned."""
+
+    z: Node
+    noise: frozenset[Node]  # draws, or arrays from outside
+
+
+def _could_be_noise(node: Node) -> bool:
+    if node.kind is Kind.GIVEN:  # perhaps drawn by NumPy, or beforehand
+        return node.floating and node.size > 1 and not node.name
+    return node.kind in (Kind.NORMAL, Kind.UNIFORM, Kind.DRAW) and node.floating and not node.live_inputs
+
+
+def _is_varied(noise: Node, replay: Replay) -> bool:
+    """Noise from outside takes many values, where a mask or a stand-in for noise takes one or two."""
+    return noise.kind is not Kind.GIVEN or len(np.unique(replay.value(noise).flat[:1000])) > min(2, noise.size - 1)
+
+
+def _meetings(nodes: list[Node], replay: Replay) -> list[Sample]:
+    """Follow all that could be noise forwards, to the first operation that adds something learned to it."""
+    carried: dict[Node, frozenset[Node]] = {}
+    data: set[Node] = set()
+    found = []
+    for node in nodes:
+        arriving = [argument for argument in node.inputs if argument in carried]
+        noise = frozenset().union(*(carried[argument] for argument in arriving))
+        learned = [argument for argument in node.live_inputs if argument not in carried]
+        is_shifted = len(learned) >= {Kind.ADD: 1, Kind.OTHER: 2}.get(node.kind, np.inf)  # OTHER: a fused μ + σ ε
+        is_squared = node.kind is Kind.SQUARE or (node.kind is Kind.PRODUCT and len(set(arriving)) < len(arriving))
+        if _could_be_noise(node):
+            carried[node] = frozenset([node])
+        elif node.kind is Kind.LAYER:
+            data.update(*(carried[argument] for argument in arriving if not argument.live))
+        elif not arriving or not node.floating or is_squared or node.kind in DRAWS:
+            continue
+        elif is_shifted:
+            found.append(Sample(node, noise))
+        else:
+            carried[node] = noise
+    samples = []
+    for z, noise in found:
+        drawn = frozenset(node for node in noise - data if node.kind is not Kind.GIVEN)
+        given = frozenset(node for node in noise - data if not drawn and _is_varied(node, replay))
+        if drawn or given:
+            samples.append(Sample(z, drawn or given))
+    return samples
+
+
+def has_learned_scale(sample: Sample) -> bool:
+    """Whether the noise is multiplied by a layer's output on its way to z."""
+    path = between_layers([sample.z])
+    noisy = following(sample.noise, path)
+    factors = [factor for node in noisy if node.kind in SCALING for factor in node.live_inputs if factor not in noisy]
+    return any(node.kind is Kind.LAYER for node in cuts(factors))
+
+
+def find_samples(loss: Node, replay: Replay) -> list[Sample]:
+    """The latents' samples. Noise that only perturbs a network, like dropout, is left out."""
+    nodes = history(loss)
+    candidates = _meetings(nodes, replay)
+    decoded = set(history(*(node for node in nodes if node.kind is Kind.LAYER)))
+    drawn_noise = {noise for sample in candidates if sample.z in decoded for noise in sample.noise}
+    candidates = [sample for sample in candidates if sample.z in decoded or drawn_noise.isdisjoint(sample.noise)]
+    read_by_loss = set(cuts([loss], held={sample.z for sample in candidates}))
+    samples: list[Sample] = []
+    for sample in candidates:
+        is_drawn = all(noise.kind in DRAWS for noise in sample.noise)
+        has_own_term = not read_by_loss.isdisjoint(cuts([sample.z]))
+        is_scaled = has_learned_scale(sample)
+        if is_drawn:
+            is_latent = has_own_term or (is_scaled and sample.z in decoded)
+        else:
+            is_latent = has_own_term and is_scaled and (sample.z in decoded or not samples)
+        if is_latent:
+            samples.append(sample)
+    drawn_heads = {head for z, noise in samples if any(node.kind in DRAWS for node in noise) for head in cuts([z])}
+    return [s for s in samples if any(node.kind in DRAWS for node in s.noise) or drawn_heads.isdisjoint(cuts([s.z]))]
+
+
+def other_latents(loss: Node) -> list[Node]:
+    """Draws made straight from a learned law that the loss also reads: discrete latents, say, or a Gamma."""
+    read_by_loss = set(cuts([loss]))
+    draws = [node for node in history(loss) if node.kind in DRAWS and node.live_inputs]
+    return [draw for draw in draws if not read_by_loss.isdisjoint(cuts(draw.live_inputs))]

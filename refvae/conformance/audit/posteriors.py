@@ -1,0 +1,83 @@
+"""Each group of latents with the likelihood that it feeds, and the sizes of both."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from refvae.conformance.audit.graph import Node, following
+from refvae.conformance.audit.likelihood import Scored
+from refvae.conformance.audit.replay import Unmodelled
+from refvae.conformance.audit.rows import batch_of
+from refvae.conformance.audit.sampler import Sampler
+from refvae.conformance.audit.sizes import Sizes
+from refvae.conformance.audit.step import Step
+from refvae.conformance.audit.targets import same_data
+from refvae.layout import Array
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """The samples that are drawn from one μ and σ."""
+
+    step: Step
+    sampler: Sampler
+    zs: list[Node]
+    entries: Array  # which of the sampler's entries are theirs
+    scored: list[Scored]
+
+    @cached_property
+    def rows(self) -> int:
+        """The batch's size: the first axis of the data that the samples have too."""
+        leading = self.zs[0].shape[:-1]
+        shape = batch_of(self.scored[0].table.piece.target.x, self.step).shape
+        fitting = [n for n in shape[:2] if n in leading] or [n for n in shape[:1] if any(m % n == 0 for m in leading)]
+        return fitting[0] if fitting else math.prod(leading[:1])
+
+    @cached_property
+    def draws(self) -> int:
+        """How many times each entry of the data is scored. That has to be once for each draw."""
+        x = self.scored[0].table.piece.target.x
+        pieces = {scored.table.piece for scored in self.scored}
+        alike = [piece for piece in pieces if same_data(piece.target.x, self.step) is same_data(x, self.step)]
+        times = max(sum(piece.terms[0].size for piece in alike) // min(x.size, batch_of(x, self.step).size), 1)
+        is_encoded_each_time = self._drawn == 1 and self.rows * times in self.sampler.leading_sizes
+        if times != self._drawn and not is_encoded_each_time:
+            raise Unmodelled(f"a row has {self._drawn} draws of z, but its data is scored {times} times")
+        return times
+
+    @property
+    def _drawn(self) -> int:
+        return int(self.sampler.draws_each[self.entries].max())
+
+    def _row_axes(self, shape: tuple[int, ...], entries: float) -> list[int]:
+        """The axes that are left when those of the rows and the draws are taken away."""
+        axes = list(shape)
+        while axes and math.prod(axes) > entries:
+            axes.remove(self.rows if self.rows in axes else axes[0])
+        return axes
+
+    def sizes(self, scored: Scored) -> Sizes:
+        table, piece = scored.table, scored.table.piece
+        every_piece = sum(len(other.table.x) for other in self.scored)
+        counts = [len(table.x), table.events, math.prod(piece.shape), every_piece]
+        data = [count / (self.rows * self.draws) for count in counts]
+        data += [count / self.rows for count in counts[:2]] if len(self.zs) > 1 else []  # draws made in a loop
+        shapes = (piece.shape, batch_of(piece.target.x, self.step).shape)
+        data_axes = max((self._row_axes(shape, data[2]) for shape in shapes), key=len)
+        own = int(np.sum(self.entries)) // (self.rows * self.draws)
+        of_all_groups = round(np.sum(1 / self.sampler.draws_each) / self.rows)
+        return Sizes(
+            self.rows, self.draws, data, data_axes, [own, of_all_groups], self._row_axes(self.zs[0].shape, own)
+        )
+
+
+def find_posteriors(step: Step, sampler: Sampler, scored: list[Scored]) -> list[Posterior]:
+    posteriors = []
+    for indices in sampler.posteriors:
+        zs = [sampler.zs[index] for index in indices]
+        reached = following(zs, step.nodes)
+        fed = [each for each in scored if each.table.piece.terms[0] in reached]
+        posteriors.append(Posterior(step, sampler, zs, np.isin(sampler.group, indices), fed or scored))
+    return posteriors

@@ -1,0 +1,229 @@
+"""Running a part of a recorded step again, in the user's framework, on arrays of our choosing."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from enum import Enum, auto
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from refvae.conformance.audit.graph import CUTS, Backward, Kind, Node, between_layers, walk
+from refvae.layout import Array
+
+Point: TypeAlias = dict[Node, Array]  # a value for each of some nodes; a number fills the whole array
+
+
+class Unmodelled(Exception):
+    """The code does something that the audit cannot judge. The message says what."""
+
+
+class Flow(Enum):
+    """Which gradient is asked for."""
+
+    TRUE = auto()  # the derivative of the value, whatever the code detaches or overrides
+    OWN = auto()  # what the code's backward pass gives
+    UNHOOKED = auto()  # the same, without its gradient hooks
+
+
+class Framework(Protocol):
+    """What a replay needs from PyTorch or JAX."""
+
+    def array(self, value: Any, node: Node, widen: bool) -> Any:
+        """The value in the node's shape and type, or in float64 if `widen`."""
+
+    def numbers(self, array: Any) -> Array:
+        """A float64 NumPy array."""
+
+    def pull(self, function: Callable[..., Any], arrays: list[Any], upstream: Any) -> Sequence[Any]:
+        """The gradient of Σ upstream × function(*arrays) in each array."""
+
+    def compile(self, function: Callable[..., Any], widen: bool) -> Callable[..., Any]:
+        """The same function, made ready to be called many times."""
+
+
+class Program:
+    """The operations from some given nodes to some outputs, and optionally back again."""
+
+    def __init__(
+        self, framework: Framework, outputs: list[Node], given: list[Node], flow: Flow | None, widen: bool
+    ) -> None:
+        self.framework, self.outputs, self.given, self.flow, self.widen = framework, outputs, given, flow, widen
+        self.path = self._computed(outputs)
+        self.backwards = self._hand_written() if flow in (Flow.OWN, Flow.UNHOOKED) else {}
+        passes = [backward for backwards in self.backwards.values() for backward in backwards]
+        ends = [node for backward in passes for pair in backward.gradients for node in pair]
+        needed = self._computed([*outputs, *ends])
+        read = {*outputs, *ends, *given}.union(*(node.inputs for node in needed))
+        self.sources = list(read - set(needed) - {backward.upstream for backward in passes})
+        self.run = framework.compile(self._run, widen)
+
+    def _computed(self, outputs: list[Node]) -> list[Node]:
+        """The nodes that have to be worked out: those without a recorded value, or after a given node."""
+        given = set(self.given)
+        changed = set(given)
+        for node in between_layers(outputs, given):
+            if not node.is_source and (node.value is None or not changed.isdisjoint(node.inputs)):
+                changed.add(node)
+        needed = walk(outputs, lambda node: node in given or node not in changed)
+        return [node for node in needed if node in changed and node not in given]
+
+    def _hand_written(self) -> dict[Node, list[Backward]]:
+        """For each node on the path, its hooks and then its own backward pass, as far as they can be followed."""
+        found = {}
+        for node in [*self.given, *self.path]:
+            makers = list(node.hooks) if self.flow is Flow.OWN else []
+            if node.backward and node not in self.given:
+                makers.append(node.backward)
+            passes = [backward for maker in makers if (backward := maker())]
+            if passes:
+                found[node] = passes
+        return found
+
+    def _evaluate(self, outputs: list[Node], known: dict[Node, Any]) -> None:
+        for node in walk(outputs, known.__contains__):
+            if node not in known:
+                if node.compute is None:
+                    raise Unmodelled("a part of it runs outside the framework, and cannot be run again")
+                known[node] = node.compute([known[argument] for argument in node.inputs], self.widen)
+
+    def _run(self, sources: list[Any], upstreams: list[Any]) -> tuple[list[Any], list[Any]]:
+        known = dict(zip(self.sources, sources, strict=True))
+        self._evaluate(self.outputs, known)
+        values = [known[node] for node in self.outputs]
+        if self.flow is None:
+            return values, []
+        gradients = self._sweep(known, dict(zip(self.outputs, upstreams, strict=True)))
+        return values, [gradients.get(node) for node in self.given]
+
+    def _sweep(self, known: dict[Node, Any], gradients: dict[Node, Any]) -> dict[Node, Any]:
+        """Hand each node's gradient back to its inputs, from the last node to the first."""
+        varies = {node for node in self.given if node.floating}
+        for node in self.path:
+            if node.floating and not varies.isdisjoint(node.inputs):
+                varies.add(node)
+        for node in sorted(varies, key=lambda node: -node.order):
+            if node in gradients:
+                for receiver, share in self._hand_back(node, known, gradients, varies):
+                    gradients[receiver] = gradients[receiver] + share if receiver in gradients else share
+        return gradients
+
+    def _hand_back(
+        self, node: Node, known: dict[Node, Any], gradients: dict[Node, Any], varies: set[Node]
+    ) -> Iterable[tuple[Node, Any]]:
+        for backward in self.backwards.get(node, ()):
+            scope = known | {backward.upstream: gradients[node]}
+            self._evaluate([result for _, result in backward.gradients], scope)
+            shares = [(receiver, scope[result]) for receiver, result in backward.gradients]
+            if [receiver for receiver, _ in shares] != [node]:
+                return shares
+            gradients[node] = shares[0][1]  # a hook
+        if node in self.given or (node.kind is Kind.STOP and self.flow is not Flow.TRUE):
+            return []
+        if node.kind in (Kind.STOP, Kind.CUSTOM):
+            return [(node.inputs[0], gradients[node])]
+        receivers = [argument for argument in dict.fromkeys(node.inputs) if argument in varies]
+
+        def function(*arrays: Any) -> Any:
+            moved = dict(zip(receivers, arrays, strict=True))
+            assert node.compute
+            return node.compute([moved.get(argument, known[argument]) for argument in node.inputs], self.widen)
+
+        pulled = self.framework.pull(function, [known[receiver] for receiver in receivers], gradients[node])
+        return zip(receivers, pulled, strict=True)
+
+
+class Replay:
+    """Values and gradients of recorded nodes at a point. Unless `widen` is false, all is done in float64.
+
+    A node that the point leaves out keeps its recorded value. Layers' outputs are not kept, so they get stand-ins.
+    """
+
+    def __init__(self, framework: Framework) -> None:
+        self.framework = framework
+        self.rng = np.random.default_rng(0)
+        self._programs: dict[Hashable, Program] = {}
+        self._defaults: dict[tuple[Node, bool], Any] = {}
+
+    def values(self, outputs: Sequence[Node], at: Point, widen: bool = True) -> list[Array]:
+        return self._run(dict.fromkeys(outputs), at, None, widen)[0]
+
+    def value(self, node: Node, at: Point | None = None) -> Array:
+        return self.values([node], at or {})[0]
+
+    def gradients(
+        self, upstreams: Mapping[Node, Any], at: Point, flow: Flow = Flow.TRUE, widen: bool = True
+    ) -> tuple[list[Array], Point]:
+        """The values of the nodes in `upstreams`, and the gradient of Σ upstream × node in each node of `at`."""
+        return self._run(upstreams, at, flow, widen)
+
+    def probe(self, nodes: Iterable[Node], low: float, high: float) -> Point:
+        """Random layers' outputs between two bounds; a parameter moves about its own value, and keeps its sign."""
+        point = {}
+        for node in nodes:
+            point[node] = self.rng.uniform(low, high, node.shape)
+            if node.kind is Kind.PARAMETER:
+                own = self.framework.numbers(node.value)
+                point[node] = np.where(own == 0, point[node] / 2, own * np.exp(point[node] / 2))
+        return point
+
+    def extreme(self, nodes: Iterable[Node], size: float) -> Point:
+        """Layers' outputs of about this size and of either sign. Parameters keep theirs."""
+        point = {}
+        for node in nodes:
+            sign = self.rng.choice([-1.0, 1.0], node.shape)
+            if node.kind is Kind.PARAMETER:
+                sign = np.where(self.framework.numbers(node.value) < 0, -1.0, 1.0)
+                point[node] = sign * self.rng.uniform(0.5, 1, node.shape) * size**0.5
+            else:
+                point[node] = sign * self.rng.uniform(0.5, 1, node.shape) * size
+        return point
+
+    def _default(self, node: Node, widen: bool) -> Any:
+        if (node, widen) not in self._defaults:
+            value = node.value
+            if value is None and node.kind not in {*CUTS, Kind.NORMAL, Kind.UNIFORM}:
+                raise Unmodelled("it reads a random draw that cannot be made again")
+            if value is None:
+                rng = np.random.default_rng([len(self._defaults), *node.shape] if node.live else node.shape)
+                value = rng.normal(size=node.shape) if node.kind is Kind.NORMAL else rng.random(node.shape)
+            self._defaults[node, widen] = self.framework.array(value, node, widen)
+        return self._defaults[node, widen]
+
+    def _run(
+        self, upstreams: Mapping[Node, Any], at: Point, flow: Flow | None, widen: bool
+    ) -> tuple[list[Array], Point]:
+        key = (tuple(upstreams), frozenset(at), flow, widen)
+        if key not in self._programs:
+            self._programs[key] = Program(self.framework, list(upstreams), list(at), flow, widen)
+        program, framework = self._programs[key], self.framework
+        sources = [
+            framework.array(at[node], node, widen) if node in at else self._default(node, widen)
+            for node in program.sources
+        ]
+        weights = [framework.array(weight, node, widen) for node, weight in upstreams.items()] if flow else []
+        try:
+            values, gradients = program.run(sources, weights)
+        except (RuntimeError, TypeError, ValueError, IndexError) as error:
+            reason = str(error).strip().split("\n")[0]
+            raise Unmodelled(f"it could not be run again on other values ({reason})") from error
+        found = {
+            node: np.zeros(node.shape) if gradient is None else framework.numbers(gradient)
+            for node, gradient in zip(program.given, gradients, strict=False)
+        }
+        return [framework.numbers(value) for value in values], found
+
+
+def flat(arrays: Iterable[ArrayLike]) -> Array:
+    """The arrays' entries, one after another."""
+    return np.concatenate([np.zeros(0), *(np.ravel(array) for array in arrays)])
+
+
+def unflat(vector: Array, nodes: Sequence[Node]) -> Point:
+    """The reverse of `flat`, for arrays in these nodes' shapes."""
+    ends = np.cumsum([node.size for node in nodes])
+    return {node: vector[end - node.size : end].reshape(node.shape) for node, end in zip(nodes, ends, strict=True)}
+
+
+def overrides_gradient(nodes: Iterable[Node]) -> list[Node]:
+    """Those at which the code's gradient may part from the derivative of its value."""
+    return [node for node in nodes if node.live and (node.kind in (Kind.STOP, Kind.CUSTOM) or node.hooks)]

@@ -1,0 +1,101 @@
+"""Putting a name to the formula of a wrong KL."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from refvae.conformance.audit.formula import RIGHT, RIGHT_CONSTANT, Formula, number, side_by_side
+from refvae.conformance.audit.graph import Place
+from refvae.conformance.audit.sampler import link_of
+from refvae.layout import Array
+
+REVERSED = {"μ²/σ²": 0.5, "1/σ²": 0.5, "log σ": 1.0}
+POWERS = {"σ": 1, "σ²": 2}
+
+
+class Slip(NamedTuple):
+    part: str  # "kl", or "sample" if the KL is right for the σ that was meant
+    cause: str
+    text: str
+    weight: float  # by which the formula was divided
+    place: Place | None = None  # if it lies in only some of the KL's terms
+
+
+def _wrong_terms(formula: Formula) -> int:
+    wrong = [name for name, right in RIGHT.items() if abs(formula.coefficients.get(name, 0) - right) > 1e-3]
+    return len(wrong) + int(abs(formula.constant - RIGHT_CONSTANT) > 1e-3)
+
+
+def _weight(formula: Formula, expected: float | None) -> float:
+    """The factor to take for the KL's weight: the expected one, or else that which leaves most of the formula right."""
+    coefficients = formula.coefficients
+    if "μ²/σ²" in coefficients and formula.over(2 * coefficients["μ²/σ²"]).has(REVERSED):
+        return 2 * coefficients["μ²/σ²"]
+    weights = [coefficients[name] / RIGHT[name] for name in ("log σ", "μ²", "σ²") if name in coefficients]
+    if expected and any(math.isclose(weight, expected, rel_tol=1e-3) for weight in weights):
+        return expected
+    weights = weights or [expected or max(coefficients.values(), key=abs)]
+    return min(weights, key=lambda weight: _wrong_terms(formula.over(weight)))
+
+
+def _right_for_another_sigma(formula: Formula, link: Array) -> Slip | None:
+    """½ μ² + ½ c σ^p − (p / 2) log σ is the right KL of a Gaussian with the variance c σ^p."""
+    weight = 2 * formula.coefficients.get("μ²", 0)
+    for feature, power in POWERS.items():
+        factor = 2 * formula.coefficients.get(feature, 0) / weight if weight else 0
+        if factor <= 0 or not formula.over(weight).has({"μ²": 0.5, feature: factor / 2, "log σ": -power / 2}):
+            continue
+        meant = link_of(np.sqrt(factor * link**power))
+        if power == 1 and meant:
+            scale = "σ²" if abs(factor - 1) < 1e-3 else f"{number(1 / factor)} σ²"
+            text = f"z = μ + {scale} ε, for σ as your KL reads it. If the head is a variance, the sample lacks a root;"
+            return Slip("sample", "variance-as-scale", f"{text}\nif it is σ, the KL lacks a square.", weight)
+        if power == 2 and meant:
+            text = f"z = μ + {factor**-0.5:.4g} σ ε, for σ as your KL reads it; the noise has to be used as it is drawn"
+            return Slip("sample", "noise-scaled", text, weight)
+    return None
+
+
+def _headline(formula: Formula) -> tuple[str, str]:
+    found = formula.coefficients
+    if formula.has(REVERSED):
+        return "kl-reversed", "it is KL(prior ‖ q), and has to be KL(q ‖ prior)"
+    for variance in ("σ", "σ²"):
+        for log in (-0.5, -1.0):
+            if formula.has({"μ²": 0.5, variance: 0.5, "log σ": log}):
+                return "kl-sigma-for-variance", "it has σ where σ² belongs, for σ as your sample reads it"
+    wrong = [name for name in RIGHT if abs(found.get(name, 0) - RIGHT[name]) > 1e-3]
+    ratios = {round(found.get(name, 0) / RIGHT[name], 3) for name in wrong}
+    names = " and ".join(wrong)
+    if found.keys() <= RIGHT.keys() and len(ratios) == 1:
+        ratio = ratios.pop()
+        known: dict[float, str] = {0: f"{names} is missing", -1: f"the sign of {names} is wrong"}
+        known |= {2: f"the ½ is missing on {names}"} if "log σ" not in wrong else {}
+        return "kl-formula", known.get(ratio, f"{names} counts {ratio:g} times")
+    if any("h" in name for name in found):
+        return "kl-formula", "it reads the scale head h in another way than your sample does"
+    return "kl-formula", "it is not the KL for the μ and σ that your sample uses"
+
+
+def _least_at(formula: Formula) -> list[str]:
+    """Where the formula pulls σ, if that is not the prior's 1."""
+    if any("h" in name for name in formula.coefficients):
+        return []
+    sigma = np.geomspace(0.01, 10, 3001)
+    values = formula(np.zeros(1), sigma, sigma) + 0 * sigma
+    best = int(np.argmin(values))
+    if best in (0, len(sigma) - 1) or abs(sigma[best] - 1) < 0.02:
+        return []
+    return [f"Yours is least at σ = {sigma[best]:.2f}, not at the prior's 1."]
+
+
+def name_slip(formula: Formula, link: Array, expected_weight: float | None) -> Slip:
+    """`link` is the sampler's σ at LINK_POINTS; `expected_weight` is what the likelihood and β ask for, if known."""
+    if slip := _right_for_another_sigma(formula, link):
+        return slip
+    weight = _weight(formula, expected_weight)
+    yours = formula.over(weight)
+    cause, headline = _headline(yours)
+    lines = [headline, *(f"  {line}" for line in side_by_side(yours)), *_least_at(yours)]
+    return Slip("kl", cause, "\n".join(lines), weight)

@@ -1,0 +1,46 @@
+"""Which array of data a term scores."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from refvae.conformance.audit.graph import Kind, Node, between_layers, following, in_order
+from refvae.conformance.audit.step import Step
+
+
+class Target(NamedTuple):
+    x: Node  # the last array of data that all of the term's uses of it come from
+    held: list[Node]  # made from x, but to be left as they are when x is varied: its totals, and masks
+
+
+def _last_common(uses: list[Node], origin: Node, held: list[Node]) -> Node:
+    """The last node that lies on every path from `origin` to the uses."""
+    for node in reversed(between_layers(uses, held)):
+        reached = between_layers(uses, [*held, node])
+        if node not in held and (node is origin or origin not in reached):
+            return node
+    return origin
+
+
+def targets(terms: list[Node], step: Step) -> Iterator[Target]:
+    """The candidates, likeliest first: data that the encoder was given, and large arrays."""
+    path = between_layers(terms, step.zs)
+    joints = in_order(each for node in path if node.live and not node.is_source for each in node.inputs)
+    joints = [joint for joint in joints if step.data.get(joint)]
+    origins = [node for node in path if node.is_source and step.data.get(node)]
+    for origin in sorted(origins, key=lambda node: (node not in step.before_layers, -node.size))[:3]:
+        derived = following([origin], [node for node in path if not node.is_source])
+        sums = [node for node in derived if node.kind is Kind.SUM]
+        masks = [node for node in derived if node.dtype == "bool" and node is not origin]
+        for held in [sums, sums + masks] if masks else [sums]:
+            uses = [joint for joint in joints if origin in between_layers([joint], held) and joint not in held]
+            if uses:
+                x = _last_common(uses, origin, held)
+                after = following([x], path)
+                yield Target(x, [node for node in held if node in after and node in between_layers(terms, [x, *held])])
+
+
+def same_data(x: Node, step: Step) -> Node:
+    """The earliest array of the same size that x was made from, as x is to 1 − x and to x.view(…)."""
+    while len(earlier := [node for node in x.inputs if step.data.get(node)]) == 1 and earlier[0].size == x.size:
+        x = earlier[0]
+    return x

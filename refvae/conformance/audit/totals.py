@@ -1,0 +1,89 @@
+"""Whether scores of a form that is not shipped are a log density: their total over x must not depend on the outputs."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from refvae.conformance.audit.pieces import Piece, Table
+from refvae.conformance.audit.replay import Unmodelled
+from refvae.layout import Array
+from refvae.special import log_sum_exp
+
+CONSTANT, VARIES = 3e-3, 2e-2  # changes in the log of the total, as shares of the changes in the scores
+FACTORS = [1.0, 2.0, 0.5, *np.geomspace(1 / 4, 4, 65)]
+MOST_CELLS = 300
+
+
+class Domain(NamedTuple):
+    name: str
+    x: Array
+    cells: Array  # what each x stands for: 1 for a discrete domain, and the quadrature's weight otherwise
+    is_complete: bool  # every value is listed, so the total is exact
+
+
+class Totals(NamedTuple):
+    """`factor` is the one at which the scores are a density on `domain`; it is None if there is none."""
+
+    domain: str
+    factor: float | None
+    is_scale_free: bool = False  # every multiple of them is one too
+
+
+def domains(data: Array) -> Iterator[Domain]:
+    """The sets that such data may come from, the narrowest first."""
+    low, high, levels = data.min(), data.max(), np.unique(data)
+    if np.isin(levels, (0, 1)).all():
+        yield Domain("0 and 1", np.arange(2.0), np.ones(2), True)
+    elif low >= 0 and not (levels % 1).any():
+        t, step = np.linspace(0, 7, 70, endpoint=False, retstep=True)
+        tail = 39.5 * np.exp(t + step / 2)
+        yield Domain("the counts", np.append(np.arange(40.0), tail), np.append(np.ones(40), tail * step), False)
+    for start, stop in ((0, 1), (-1, 1), (0, 255 / 256), (-0.5, 0.5), (0, 255)):
+        steps = 255 * (levels - start) / (stop - start)
+        if len(levels) > 2 and start <= low and high <= stop and np.abs(steps - np.rint(steps)).max() < 1e-3:
+            yield Domain("256 levels", np.linspace(start, stop, 256), np.ones(256), True)
+    t, step = np.linspace(-6, 6, 201, retstep=True)
+    yield Domain("the real line", np.sinh(t), np.cosh(t) * step, False)
+    if low >= 0:
+        x = np.exp(2 * np.sinh(t[::2] / 2.5))
+        yield Domain("the positive numbers", x, x * np.cosh(t[::2] / 2.5) * 1.6 * step, False)
+        if high <= 1:
+            yield Domain("[0, 1]", x / (1 + x), x / (1 + x) ** 2 * np.cosh(t[::2] / 2.5) * 1.6 * step, False)
+
+
+def _change(scores: Array, domain: Domain, factor: float) -> float:
+    """How much the log total changes between two probes, for scores (2, x, cells); NaN if it does not settle."""
+    log_masses = np.nan_to_num(-scores / factor, nan=-np.inf) + np.log(domain.cells)[:, None]
+    log_total, shares = log_sum_exp(log_masses, 1)
+    is_settled = np.isfinite(log_total).all(0)
+    if not domain.is_complete:
+        ends = shares[:, -3:].sum(1) + (shares[:, :3].sum(1) if domain.x[0] != 0 else 0)
+        halves = np.abs(shares[:, ::2].sum(1) - 0.5) if domain.x[0] != 0 else 0 * ends
+        is_settled &= ((ends < 1e-4) & (halves < 2e-3)).all(0)
+    if is_settled.mean() < 0.1:
+        return np.nan
+    moved = np.nan_to_num(np.abs(scores[1] - scores[0]) * shares[0]).sum(0)[is_settled]
+    return float(np.abs(factor * np.diff(log_total, axis=0))[0, is_settled].mean() / moved.mean())
+
+
+def total_over_x(piece: Piece) -> Totals:
+    table = Table(piece, None)
+    counting = np.flatnonzero(table.unit[:, 0])
+    data = table.x[counting]
+    table = table.only(counting[np.random.default_rng(0).integers(len(counting), size=MOST_CELLS)])
+    varying = []
+    for domain in domains(data):
+        try:
+            scores = np.array([[table.scores(piece.probes.points[p], x)[:, 0] for x in domain.x] for p in (0, 2)])
+        except Unmodelled:  # the code refuses such an x
+            continue
+        changes = {sign * c: _change(scores, domain, sign * c) for c in FACTORS for sign in (1, -1)}
+        usual = [factor for factor in list(changes)[:6] if changes[factor] < CONSTANT]
+        if usual:
+            return Totals(domain.name, usual[0], is_scale_free=len(usual) > 1)
+        if not np.isnan(list(changes.values())).all():
+            varying.append((domain.name, np.nanmin(list(changes.values()))))
+    if varying and min(change for _, change in varying) > VARIES:
+        return Totals(varying[0][0], None)
+    raise Unmodelled("it is no shipped density, and its total over the data could not be found")
