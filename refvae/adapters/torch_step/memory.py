@@ -97,7 +97,7 @@ class Tensors:
 
     def _memory(self, tensor: torch.Tensor) -> Memory:
         address = _address(tensor)
-        return self._memories.setdefault(address, Memory(address))
+        return self._memories.get(address) or self._memories.setdefault(address, Memory(address))
 
     def find(self, tensor: torch.Tensor) -> Node | None:
         entry = self._entries.get(tensor)

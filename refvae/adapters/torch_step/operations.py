@@ -115,8 +115,8 @@ class Torch:
 
     def array(self, value: Any, node: Node, widen: bool) -> torch.Tensor:
         dtype = torch.float64 if widen and node.floating else getattr(torch, node.dtype)
-        tensor = value.detach() if torch.is_tensor(value) else torch.tensor(np.asarray(value))
-        return tensor.to("cpu").to(dtype).expand(node.shape)
+        tensor = value.detach() if torch.is_tensor(value) else torch.from_numpy(np.require(value, requirements="CW"))
+        return tensor.to("cpu", dtype).expand(node.shape)
 
     def numbers(self, array: torch.Tensor) -> Array:
         return array.detach().cpu().double().numpy()

@@ -1,20 +1,22 @@
-"""Where a right objective stops being right: far values of the heads, in the code's own precision."""
+"""Where a right objective stops being right: far values of the heads, in the code's own precision.
+
+Each entry of a head is given one of the edges, so that one run tries them all, and its gradient tells how each fared.
+"""
 
 import numpy as np
 
 from refvae.conformance.audit.finding import Finding
-from refvae.conformance.audit.gradients import agree
 from refvae.conformance.audit.graph import Kind, Node, between_layers, cuts
 from refvae.conformance.audit.kl_search import RightKl
 from refvae.conformance.audit.matching import Match
-from refvae.conformance.audit.replay import Flow, Point, Unmodelled, flat, overrides_gradient
+from refvae.conformance.audit.replay import Flow, Point, flat, overrides_gradient, unflat
 from refvae.conformance.audit.sample import last_copy
-from refvae.conformance.audit.sampler import LINKS, Sampler
+from refvae.conformance.audit.sampler import LINKS, Link, Sampler
 from refvae.conformance.audit.terms import WeightedSum
 from refvae.layout import Array
 
 LOG_VAR_EDGES = (5, -5, 10, -10, -15, 21, -31, 40, -60)
-ORDINARY = 0.7
+ORDINARY = (0.7, -0.6)
 
 
 def _tolerance(terms: list[Node]) -> float:
@@ -22,119 +24,105 @@ def _tolerance(terms: list[Node]) -> float:
     return 5e-2 if is_half else 1e-3
 
 
+def _mildest(edges: tuple[float, ...], edge_of_entry: Array, is_troubled: Array) -> float | None:
+    return edges[edge_of_entry[is_troubled].min()] if is_troubled.any() else None
+
+
 def likelihood_edges(match: Match, terms: list[Node], loss: WeightedSum, finding: Finding) -> None:
-    """If a layer's output is itself the density's one head, compare with the density at that head's edges."""
+    """If a layer's output is itself the density's one head h, each entry's gradient is w (mean(h) − x)."""
     outputs, density = loss.step.outputs(terms), match.form.density
     layers = [node for node in outputs if node.kind is Kind.LAYER]
-
-    def point(value: float) -> Point:
-        return {node: np.array(value if node in layers else 0.0) for node in outputs}
-
-    if len(density.heads(1)) > 1 or match.form.is_joint or sum(node.size for node in layers) != len(match.table.x):
+    if len(density.heads(1)) > 1 or match.form.is_joint or len(layers) != 1:
         return
-    ((name, head),) = match.heads_at(point(ORDINARY)).items()
-    if not np.allclose(head, ORDINARY, atol=1e-4):
+
+    def point(entries: Array) -> Point:
+        return {node: np.zeros(()) for node in outputs} | {layers[0]: entries}
+
+    def gradient(entries: Array) -> Array:
+        return loss.evaluate(terms, point(entries), layers, Flow.UNHOOKED, widen=False)[1]
+
+    ((name, head),) = match.heads_at(point(np.array(ORDINARY[0]))).items()
+    if not np.allclose(head, ORDINARY[0], atol=1e-4):
         return
-    x, inverse = np.unique(match.table.x, return_inverse=True)
-    weight, squared_weight = (np.bincount(inverse.ravel(), match.weight**power) for power in (1, 2))
-    floor = np.array([np.abs(weight).sum(), np.abs(weight).sum(), squared_weight.sum()]) / 10
-
-    def expected(value: float) -> Array:
-        """The loss, the sum of its gradient, and the sum of that gradient's squares."""
-        log_density, pullback = density.log_density(x[:, None], {name: np.full((len(x), 1), value)})
-        slope = -pullback(np.ones((len(x), 1)))[name][:, 0]
-        return np.array([-weight @ log_density, weight @ slope, squared_weight @ slope**2])
-
-    def found(value: float) -> Array:
-        try:
-            total, gradient = loss.evaluate(terms, point(value), layers, Flow.UNHOOKED, widen=False)
-        except Unmodelled:  # the code refuses it
-            return np.full(3, np.nan)
-        return np.array([total, gradient.sum(), gradient @ gradient])
-
-    constant = (found(ORDINARY) - expected(ORDINARY)) * [1, 0, 0]
     edges = density.edges[name]
-    for edge in edges:
-        if "log-clamped" in finding.limits and edge not in edges[-2:]:
-            continue
-        where = f"{name.replace('_', ' ')} = {edge:g}"
-        seen, right = found(edge) - constant, expected(edge)
-        if not np.isfinite(seen).all():
-            finding.limits["overflow"] = f"the likelihood is not finite at {where}"
-            return
-        if (np.abs(seen - right) <= _tolerance(terms) * (np.abs(right) + floor)).all():
-            continue
-        if edge == 0:
-            finding.limits["kink-at-zero"] = f"the slope is wrong at {where}, as when max and abs build the loss"
-        else:
-            text = f"a clamp, a guard or rounding changes the likelihood or its gradient at {where}"
-            finding.limits.setdefault("log-clamped", text)
+    edge_of_entry = loss.step.replay.rng.integers(len(edges), size=layers[0].size)
+    first, second = (gradient(np.array(value)) for value in ORDINARY)
+    at_edges = gradient(np.array(edges, float)[edge_of_entry].reshape(layers[0].shape))
+    first_mean, second_mean, *means = density.mean({name: np.array([*ORDINARY, *edges], float)})
+    weight = (first - second) / (first_mean - second_mean)
+    change = weight * (np.array(means)[edge_of_entry] - first_mean)
+    is_off = np.abs(at_edges - first - change) > 10 * _tolerance(terms) * (np.abs(change) + np.abs(first))
+    is_finite, is_zero = np.isfinite(at_edges), np.array(edges)[edge_of_entry] == 0
+    troubles = {
+        "kink-at-zero": (is_off & is_zero, "the slope is wrong, as when max and abs build the loss,"),
+        "log-clamped": (is_off & is_finite & ~is_zero, "the likelihood's gradient is lost to a clamp, a guard or rounding"),
+        "overflow": (~is_finite & (weight != 0), "the likelihood's gradient is not finite"),
+    }
+    for limit, (is_troubled, text) in troubles.items():
+        if (edge := _mildest(edges, edge_of_entry, is_troubled)) is not None:
+            finding.limits[limit] = f"{text} at {name.replace('_', ' ')} = {edge:g}"
 
 
-class LatentEdges:
-    """The sample and the KL, with the scale's head held at one value and the mean's at an ordinary one."""
-
-    def __init__(self, kl: RightKl, sampler: Sampler, loss: WeightedSum, link: str) -> None:
-        self.kl, self.sampler, self.loss, self.link = kl, sampler, loss, LINKS[link]
-        self.sources = cuts([*kl.terms, *sampler.zs])
-        self.ends = [last_copy(z, loss.step) for z in sampler.zs]
-
-    def point(self, log_var: float, mean: float = 0.5) -> Point:
-        point = {node: np.zeros(()) for node in self.sources}
-        for head, value in self.sampler.uniform(float(self.link.head(np.exp(log_var / 2)))).items():
-            point[head] = np.where(self.sampler.mean_entries[head], mean if head.kind is Kind.LAYER else 0, value)
-        return point
-
-    def log_var_reached(self, log_var: float) -> float:
-        return float(2 * np.log(np.abs(self.sampler.moments(self.point(log_var, mean=0))[1]).max()))
-
-    def kl_at(self, log_var: float, flow: Flow, widen: bool) -> Array:
-        """The KL's value and then its gradient, averaged over ε = ±1."""
-        points = [self.point(log_var) | self.sampler.noise(eps) for eps in ([1, -1] if self.kl.is_sampled else [1])]
-        results = [flat(self.loss.evaluate(self.kl.terms, at, self.sources, flow, widen)) for at in points]
-        return np.mean(results, axis=0)  # type: ignore[no-any-return]
-
-    def z_gradient(self, log_var: float, flow: Flow) -> Array:
-        at = self.point(log_var) | self.sampler.noise(1.0)
-        gradients = self.sampler.replay.gradients(dict.fromkeys(self.ends, 1.0), at, flow)[1]
-        return flat(gradients[node] for node in self.sources)
-
-    def is_gradient_right(self, log_var: float, true: Array) -> bool:
-        """Of the sample, and of an exact KL. A sampled one's is lost in rounding at these edges."""
-        if overrides_gradient(between_layers(self.ends)):
-            own, derivative = (self.z_gradient(log_var, flow) for flow in (Flow.UNHOOKED, Flow.TRUE))
-            if not agree(own, derivative, 1e-3):
-                return False
-        if self.kl.is_sampled or not self.loss.overrides(self.kl.terms):
-            return True
-        return agree(self.kl_at(log_var, Flow.UNHOOKED, widen=True)[1:], true[1:], 1e-3)
+def _scale_at(sampler: Sampler, link: Link, log_var: Array, mean: float) -> Point:
+    """The heads that ask for these log-variances, one for each of their entries, with an ordinary mean."""
+    asked = unflat(link.head(np.exp(log_var / 2)), sampler.heads)
+    is_set = sampler.uniform(1.0)
+    return {head: is_set[head] * np.where(sampler.mean_entries[head], mean, asked[head]) for head in sampler.heads}
 
 
-def latent_edges(kl: RightKl, sampler: Sampler, loss: WeightedSum, sample: Finding, finding: Finding) -> None:
-    if sample.conventions.get("scale") not in LINKS:
-        return
-    edges = LatentEdges(kl, sampler, loss, sample.conventions["scale"])
-    lowest, highest = edges.log_var_reached(-100), edges.log_var_reached(60)
-    has_hard_floor = lowest > -99 and edges.log_var_reached(lowest - 1) == lowest
+def _note_bounds(sampler: Sampler, link: Link, finding: Finding) -> None:
+    """A clamp on the log-variance, or a floor under σ."""
+    count = sum(head.size for head in sampler.heads)
+
+    def reached(log_var: float) -> float:
+        sigma = sampler.moments(_scale_at(sampler, link, np.full(count, log_var), mean=0))[1]
+        return float(2 * np.log(np.abs(sigma).max()))
+
+    lowest, highest = reached(-100), reached(60)
+    has_hard_floor = lowest > -99 and reached(lowest - 1) == lowest
     bounds = [f"below {lowest:.3g}"] if has_hard_floor else []
     bounds += [f"above {highest:.3g}"] if highest < 59 else []
     if bounds:
-        sample.conventions["log-variance"] = "clamped"
-        sample.limits["log-var-clamped"] = f"the log-variance cannot go {' or '.join(bounds)}"
+        finding.conventions["log-variance"] = "clamped"
+        finding.limits["log-var-clamped"] = f"the log-variance cannot go {' or '.join(bounds)}"
     if lowest > -99 and not has_hard_floor:
-        sample.conventions["sigma floor"] = float(f"{np.exp(lowest / 2):.3g}")
+        finding.conventions["sigma floor"] = float(f"{np.exp(lowest / 2):.3g}")
 
-    tolerance = 10 * _tolerance(kl.terms)
-    for edge in LOG_VAR_EDGES:
-        where = f"at a log-variance of {edge}"
-        own, true = edges.kl_at(edge, Flow.UNHOOKED, widen=False), edges.kl_at(edge, Flow.TRUE, widen=True)
-        if not np.isfinite(own).all():
-            finding.limits.setdefault("overflow", f"the KL is not finite {where}")
-        elif np.isfinite(true).all() and not edges.is_gradient_right(edge, true):
-            finding.limits.setdefault("gradient-mismatch", f"the gradient is not the derivative of the value {where}")
-        elif (
-            kl.is_sampled
-            and edge < 0
-            and not (agree(own[:1], true[:1], tolerance) and agree(own[1:], true[1:], tolerance))
-        ):
-            finding.limits.setdefault("log-q-cancels", f"log q loses its digits {where}, as z − μ does")
+
+def latent_edges(kl: RightKl, sampler: Sampler, loss: WeightedSum, sample: Finding, finding: Finding) -> None:
+    """The code's own gradient in its own precision, against the derivative of its value in float64."""
+    link, heads = LINKS.get(sample.conventions.get("scale", "")), sampler.heads
+    if link is None:
+        return
+    _note_bounds(sampler, link, sample)
+    if kl.has_free_bits:  # then one entry's trouble is every entry's
+        return
+    is_set = flat(np.broadcast_to(value, head.shape) for head, value in sampler.uniform(1.0).items())
+    is_scale = (is_set > 0) & ~flat(sampler.mean_entries.values()).astype(bool)
+    edge_of_entry = np.cumsum(is_scale) % len(LOG_VAR_EDGES)
+    log_var = np.array(LOG_VAR_EDGES, float)[edge_of_entry]
+    at = {node: np.zeros(()) for node in cuts(kl.terms)} | _scale_at(sampler, link, log_var, mean=0.5)
+    ends = dict.fromkeys((last_copy(z, loss.step) for z in sampler.zs), 1.0)
+
+    def of_kl(flow: Flow, widen: bool) -> Array:
+        points = [at | sampler.noise(eps) for eps in ([1, -1] if kl.is_sampled else [1])]
+        return np.asarray(np.mean([loss.evaluate(kl.terms, each, heads, flow, widen)[1] for each in points], axis=0))
+
+    def of_z(flow: Flow) -> Array:
+        return sampler.replay.gradients(ends, at | sampler.noise(1.0), heads, flow)[1]
+
+    def is_off(found: Array, right: Array, floor: float) -> Array:
+        return np.asarray(np.abs(found - right) > 10 * _tolerance(kl.terms) * (np.abs(right) + floor))
+
+    own, true, unit = of_kl(Flow.UNHOOKED, widen=False), of_kl(Flow.TRUE, widen=True), np.abs(kl.weight).max()
+    is_wrong = is_off(own, true, unit) & np.isfinite(own) & bool(loss.overrides(kl.terms)) & (not kl.is_sampled)
+    if overrides_gradient(between_layers(ends)):
+        is_wrong |= is_off(of_z(Flow.UNHOOKED), of_z(Flow.TRUE), 1e-3)
+    troubles = {
+        "overflow": (~np.isfinite(own), "the KL's gradient is not finite"),
+        "gradient-mismatch": (is_wrong, "the gradient is not the derivative of the value"),
+        "log-q-cancels": (is_off(own, true, unit) & (log_var < 0) & kl.is_sampled, "log q loses its digits"),
+    }
+    for limit, (is_troubled, text) in troubles.items():
+        if (edge := _mildest(LOG_VAR_EDGES, edge_of_entry, is_troubled & is_scale)) is not None:
+            finding.limits[limit] = f"{text} at a log-variance of {edge}"

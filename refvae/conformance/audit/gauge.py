@@ -119,9 +119,9 @@ class Gauge:
         at = unflat(entries[:NONE], self.inputs)
         value, gradient = 0.0, np.zeros(len(entries) - 1)
         for share, noise in two_point_rule(self.sampler) if self.is_sampled else [(1.0, {})]:
-            values, gradients = self.replay.gradients(self.weights, at | noise)
+            values, at_this_noise = self.replay.gradients(self.weights, at | noise, self.inputs)
             value += share * self._total(values)
-            gradient += share * flat(gradients[node] for node in self.inputs)
+            gradient += share * at_this_noise
         slopes = self.sampler.slopes(at, 1.0, self.inputs)
         derivative = np.append(np.where(slopes != 0, gradient / slopes, np.nan), np.nan)
         mean, sigma = self.sampler.moments(at)

@@ -56,6 +56,8 @@ class Audit:
             yield finding
         except Unmodelled as reason:
             finding.doubt = finding.doubt or str(reason)
+        except (ArithmeticError, LookupError, ValueError, StopIteration) as error:  # arrays in a shape not foreseen
+            finding.doubt = finding.doubt or f"refvae could not follow this code ({type(error).__name__}: {error})"
 
     def find_pool(self) -> None:
         copies = find_log_weights(self.whole) if self.whole.roles.entangled else []

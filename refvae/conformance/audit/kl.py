@@ -10,7 +10,7 @@ from refvae.conformance.audit.finding import Finding
 from refvae.conformance.audit.gauge import two_point_rule
 from refvae.conformance.audit.gradients import agree, describe_mismatch
 from refvae.conformance.audit.graph import Kind, Node, between_layers, cuts, following
-from refvae.conformance.audit.kl_search import FIXED, LEARNED, STANDARD, RightKl, WrongKl, search_kl
+from refvae.conformance.audit.kl_search import FIXED, LEARNED, STANDARD, RightKl, WrongKl, is_constant, search_kl
 from refvae.conformance.audit.pool import NO_BOUND, Pool, encoder_gradient
 from refvae.conformance.audit.replay import Flow, Unmodelled, flat
 from refvae.conformance.audit.sampler import Sampler
@@ -139,6 +139,9 @@ def judge_kl(
     finding.place = loss.roles.latent[-1].place
     _refuse_a_flow(sampler, loss)
     counted = _without_zero_factor(loss)
+    if is_constant(sampler, counted):
+        finding.doubt = "the term that reads the heads is the same whatever they are"
+        return Kl(None, np.zeros(len(sampler.group)))
     found = search_kl(sampler, counted.roles.latent, counted, expected_weight)
     if isinstance(found, RightKl):
         try:

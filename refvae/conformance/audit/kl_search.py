@@ -10,9 +10,9 @@ import numpy as np
 from refvae.conformance.audit.formula import RIGHT, Formula, find_formula
 from refvae.conformance.audit.gauge import Gauge, Reading
 from refvae.conformance.audit.gradients import agree
-from refvae.conformance.audit.graph import Node, in_order
+from refvae.conformance.audit.graph import Node, cuts, in_order
 from refvae.conformance.audit.kl_fit import TOLERANCE, KlFit, as_heads, fit_kl, misses
-from refvae.conformance.audit.replay import Unmodelled
+from refvae.conformance.audit.replay import Unmodelled, flat
 from refvae.conformance.audit.sampler import Sampler
 from refvae.conformance.audit.slips import Slip, name_slip
 from refvae.conformance.audit.step import Step
@@ -204,6 +204,14 @@ def _slip_in_a_group(sampler: Sampler, loss: WeightedSum, expected_weight: float
             used += found.terms
         slips += [found.slip._replace(place=found.terms[-1].place)] if isinstance(found, WrongKl) else []
     return WrongKl(used, slips[0], weight) if slips else None
+
+
+def is_constant(sampler: Sampler, loss: WeightedSum) -> bool:
+    """Whether the terms never change, near the prior or far from it, as when they are clamped to one number."""
+    terms = loss.roles.latent
+    points = [sampler.replay.extreme(cuts(terms), size) for size in (1e-3, 1, 12)]
+    first, *others = (flat(sampler.replay.values(terms, point)) for point in points)
+    return all(np.array_equal(first, other) for other in others)
 
 
 def search_kl(sampler: Sampler, terms: list[Node], loss: WeightedSum, expected: float | None) -> RightKl | WrongKl:

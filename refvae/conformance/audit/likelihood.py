@@ -14,7 +14,7 @@ from refvae.conformance.audit.gradients import agree, describe_mismatch
 from refvae.conformance.audit.graph import Kind, Node, between_layers, following, history
 from refvae.conformance.audit.matching import Match, match_cells, match_totals, shapes_of
 from refvae.conformance.audit.pieces import Labels, Piece, Probes, Table
-from refvae.conformance.audit.reach import check_reach, check_scale, check_support
+from refvae.conformance.audit.reach import check_suits_data
 from refvae.conformance.audit.replay import Flow, Unmodelled
 from refvae.conformance.audit.rows import mixed_rows
 from refvae.conformance.audit.step import Step, layer_name
@@ -226,6 +226,9 @@ def judge_likelihood(loss: WeightedSum, finding: Finding) -> Likelihood:
             return Likelihood()
         if _is_scored_already(pieces[0], likelihood):
             continue
+        if np.array_equal(pieces[0].cells(0, None), pieces[0].cells(1, None)):  # such as a choice among one class
+            likelihood.terms += group
+            continue
         alone = [_first_match(_pieces([term], loss, probes)) for term in group if len(group) > 1]
         whole = sorted(filter(None, alone), key=lambda matches: matches[0].has_fixed_scale())
         if matches := whole[0] if whole else _first_match(pieces):
@@ -247,10 +250,7 @@ def judge_likelihood(loss: WeightedSum, finding: Finding) -> Likelihood:
 
     matches = [scored.match for scored in likelihood.scored if scored.match]
     for match in matches:
-        check_support(match, finding)
-        if not finding.faults and probes.are_free:
-            check_reach(match, finding)
-            check_scale(match, finding)
+        check_suits_data(match, finding)
     if likelihood.terms:
         _check_gradient(likelihood, probes, loss, finding)
     if finding.status == "pass" and len(likelihood.scored) == len(matches) == 1:

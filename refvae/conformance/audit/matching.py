@@ -8,6 +8,7 @@ from itertools import product
 import numpy as np
 
 from refvae.conformance.audit.forms import FORMS, Form
+from refvae.conformance.audit.graph import Place
 from refvae.conformance.audit.pieces import BOUNDS, Piece, Table, tables
 from refvae.conformance.audit.replay import Point, Unmodelled
 from refvae.layout import Array, Arrays
@@ -33,6 +34,10 @@ class Match:
         """The log-likelihood's weight in the loss, for each event (events,)."""
         return self.factor * self.table.unit[:, 0]
 
+    @property
+    def place(self) -> Place | None:
+        return self.table.piece.terms[0].place
+
     def heads_at(self, probe: int | Point) -> Arrays:
         return self.form.read(cache(lambda x: -self.table.scores(probe, x) / self.factor))
 
@@ -51,8 +56,8 @@ class Match:
         return np.where(is_undefined, 0, excess)
 
     def excesses(self, x: float | None = None) -> Array:
-        """(probes, events). For the right density they are the same at every probe."""
-        return np.array([self.excess(probe, x) for probe in range(len(BOUNDS) - 1)])
+        """At two probes (2, events). For the right density they are the same."""
+        return np.array([self.excess(probe, x) for probe in (0, 1)])
 
     @cached_property
     def slack(self) -> Array:
@@ -87,7 +92,7 @@ class Match:
 
     def is_pinned(self, fits: Array) -> bool:
         """Whether these events fit at this factor alone. At a huge or a tiny one, any scores pass for a density."""
-        if self.form.scale_head or self.factor in USUAL_FACTORS:
+        if self.factor in USUAL_FACTORS:
             return True
         return bool(replace(self, factor=1.5 * self.factor).fits()[fits].mean() < 0.5)
 

@@ -66,27 +66,32 @@ def has_learned_scale(sample: Sample) -> bool:
     return any(node.kind is Kind.LAYER for node in cuts(factors))
 
 
+def _is_drawn(sample: Sample) -> bool:
+    return all(noise.kind in DRAWS for noise in sample.noise)
+
+
 def find_samples(loss: Node, replay: Replay) -> list[Sample]:
-    """The latents' samples. Noise that only perturbs a network, like dropout, is left out."""
+    """The latents' samples. Noise that only perturbs a network, or that a term compares z with, is left out."""
     nodes = history(loss)
-    candidates = _meetings(nodes, replay)
     decoded = set(history(*(node for node in nodes if node.kind is Kind.LAYER)))
-    drawn_noise = {noise for sample in candidates if sample.z in decoded for noise in sample.noise}
-    candidates = [sample for sample in candidates if sample.z in decoded or drawn_noise.isdisjoint(sample.noise)]
+    candidates = _meetings(nodes, replay)
+    decoded_noise = {noise for z, noises in candidates if z in decoded for noise in noises}
+    candidates = [sample for sample in candidates if sample.z in decoded or decoded_noise.isdisjoint(sample.noise)]
     read_by_loss = set(cuts([loss], held={sample.z for sample in candidates}))
+
     samples: list[Sample] = []
-    for sample in candidates:
-        is_drawn = all(noise.kind in DRAWS for noise in sample.noise)
-        has_own_term = not read_by_loss.isdisjoint(cuts([sample.z]))
-        is_scaled = has_learned_scale(sample)
-        if is_drawn:
-            is_latent = has_own_term or (is_scaled and sample.z in decoded)
-        else:
-            is_latent = has_own_term and is_scaled and (sample.z in decoded or not samples)
+    for sample in sorted(candidates, key=lambda sample: not _is_drawn(sample)):
+        heads = set(cuts([sample.z]))
+        has_own_term = not heads.isdisjoint(read_by_loss)
+        is_scaled, is_decoded = has_learned_scale(sample), sample.z in decoded
+        if _is_drawn(sample):  # any two of these signs will do
+            is_latent = [has_own_term, is_scaled, is_decoded].count(True) >= 2
+        else:  # an array from outside is more often data than noise
+            is_taken = any(_is_drawn(other) and not heads.isdisjoint(cuts([other.z])) for other in samples)
+            is_latent = has_own_term and is_scaled and (is_decoded or not samples) and not is_taken
         if is_latent:
             samples.append(sample)
-    drawn_heads = {head for z, noise in samples if any(node.kind in DRAWS for node in noise) for head in cuts([z])}
-    return [s for s in samples if any(node.kind in DRAWS for node in s.noise) or drawn_heads.isdisjoint(cuts([s.z]))]
+    return sorted(samples, key=lambda sample: sample.z.order)
 
 
 def other_latents(loss: Node) -> list[Node]:

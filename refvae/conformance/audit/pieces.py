@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -91,8 +91,7 @@ class Piece:
             at |= dict(zip(held, replay.values(held, at), strict=True))
         at[self.target.x] = self._recorded if x is None else np.array(x)
         weighted = zip(self.weights.values(), replay.values(self.terms, at), strict=True)
-        total: Array = np.sum([np.where(weight != 0, weight * value, 0) for weight, value in weighted], axis=0)
-        return total
+        return reduce(np.add, (weight * value for weight, value in weighted))  # type: ignore[no-any-return]
 
     @cached_property
     def _recorded(self) -> Array:
@@ -140,7 +139,7 @@ class Labels(Piece):
         super().__init__(step, weights, target, probes)
         self.choices = self.terms[0].inputs[0]
         self.shape = self.choices.shape
-        self.picks = step.replay.gradients(weights, {self.choices: np.zeros(())})[1][self.choices]
+        self.picks = step.replay.gradients(weights, {self.choices: np.zeros(())}, [self.choices])[1].reshape(self.shape)
 
     def cells(self, probe: int, x: float | None) -> Array:
         return super().cells(probe, 1)

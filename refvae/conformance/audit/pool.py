@@ -151,7 +151,7 @@ def encoder_gradient(pool: Pool, kl_form: str, sampler: Sampler) -> str:
     shares = pool.bound(replay.value(node, at).ravel())[1].reshape(node.shape)
     own = pool.outer.gradient(pool.outer.roles.entangled, at, sampler.heads, Flow.OWN)
     weights = pool.factor * pool.sign * (shares**2 if kl_form == "stl" else shares)
-    expected = replay.gradients({node: weights}, at, Flow.UNHOOKED)[1]
-    if not agree(own, flat(expected[head] for head in sampler.heads)):
+    expected = replay.gradients({node: weights}, at, sampler.heads, Flow.UNHOOKED)[1]
+    if not agree(own, expected):
         raise Unmodelled("the encoder's gradient is neither the bound's own nor `dreg`")
     return "dreg" if kl_form == "stl" else kl_form

@@ -1,8 +1,8 @@
 """Running a part of a recorded step again, in the user's framework, on arrays of our choosing."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum, auto
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -41,19 +41,27 @@ class Framework(Protocol):
         """The same function, made ready to be called many times."""
 
 
+class Request(NamedTuple):
+    outputs: tuple[Node, ...]
+    given: frozenset[Node]
+    varied: tuple[Node, ...]  # those of the given nodes in which the gradient is wanted
+    flow: Flow
+    widen: bool
+
+
 class Program:
     """The operations from some given nodes to some outputs, and optionally back again."""
 
-    def __init__(
-        self, framework: Framework, outputs: list[Node], given: list[Node], flow: Flow | None, widen: bool
-    ) -> None:
-        self.framework, self.outputs, self.given, self.flow, self.widen = framework, outputs, given, flow, widen
+    def __init__(self, framework: Framework, request: Request) -> None:
+        self.framework = framework
+        self.outputs, self.given, self.varied, self.flow, self.widen = request
+        outputs, given, flow, widen = list(self.outputs), self.given, self.flow, self.widen
         self.path = self._computed(outputs)
-        self.backwards = self._hand_written() if flow in (Flow.OWN, Flow.UNHOOKED) else {}
+        self.backwards = {} if flow is Flow.TRUE else self._hand_written()
         passes = [backward for backwards in self.backwards.values() for backward in backwards]
         ends = [node for backward in passes for pair in backward.gradients for node in pair]
         needed = self._computed([*outputs, *ends])
-        read = {*outputs, *ends, *given}.union(*(node.inputs for node in needed))
+        read = {*outputs, *ends}.union(*(node.inputs for node in needed))
         self.sources = list(read - set(needed) - {backward.upstream for backward in passes})
         self.run = framework.compile(self._run, widen)
 
@@ -79,25 +87,24 @@ class Program:
                 found[node] = passes
         return found
 
-    def _evaluate(self, outputs: list[Node], known: dict[Node, Any]) -> None:
-        for node in walk(outputs, known.__contains__):
-            if node not in known:
-                if node.compute is None:
-                    raise Unmodelled("a part of it runs outside the framework, and cannot be run again")
-                known[node] = node.compute([known[argument] for argument in node.inputs], self.widen)
+    def _evaluate(self, nodes: list[Node], known: dict[Node, Any]) -> None:
+        for node in nodes:
+            if node.compute is None:
+                raise Unmodelled("a part of it runs outside the framework, and cannot be run again")
+            known[node] = node.compute([known[argument] for argument in node.inputs], self.widen)
 
     def _run(self, sources: list[Any], upstreams: list[Any]) -> tuple[list[Any], list[Any]]:
         known = dict(zip(self.sources, sources, strict=True))
-        self._evaluate(self.outputs, known)
+        self._evaluate(self.path, known)
         values = [known[node] for node in self.outputs]
-        if self.flow is None:
+        if not self.varied:
             return values, []
         gradients = self._sweep(known, dict(zip(self.outputs, upstreams, strict=True)))
-        return values, [gradients.get(node) for node in self.given]
+        return values, [gradients.get(node) for node in self.varied]
 
     def _sweep(self, known: dict[Node, Any], gradients: dict[Node, Any]) -> dict[Node, Any]:
         """Hand each node's gradient back to its inputs, from the last node to the first."""
-        varies = {node for node in self.given if node.floating}
+        varies = {node for node in self.varied if node.floating}
         for node in self.path:
             if node.floating and not varies.isdisjoint(node.inputs):
                 varies.add(node)
@@ -112,7 +119,8 @@ class Program:
     ) -> Iterable[tuple[Node, Any]]:
         for backward in self.backwards.get(node, ()):
             scope = known | {backward.upstream: gradients[node]}
-            self._evaluate([result for _, result in backward.gradients], scope)
+            steps = walk([result for _, result in backward.gradients], scope.__contains__)
+            self._evaluate([step for step in steps if step not in scope], scope)
             shares = [(receiver, scope[result]) for receiver, result in backward.gradients]
             if [receiver for receiver, _ in shares] != [node]:
                 return shares
@@ -141,20 +149,21 @@ class Replay:
     def __init__(self, framework: Framework) -> None:
         self.framework = framework
         self.rng = np.random.default_rng(0)
-        self._programs: dict[Hashable, Program] = {}
+        self._programs: dict[Request, Program] = {}
         self._defaults: dict[tuple[Node, bool], Any] = {}
 
     def values(self, outputs: Sequence[Node], at: Point, widen: bool = True) -> list[Array]:
-        return self._run(dict.fromkeys(outputs), at, None, widen)[0]
+        return self._run(Request(tuple(outputs), frozenset(at), (), Flow.TRUE, widen), at, [])[0]
 
     def value(self, node: Node, at: Point | None = None) -> Array:
         return self.values([node], at or {})[0]
 
     def gradients(
-        self, upstreams: Mapping[Node, Any], at: Point, flow: Flow = Flow.TRUE, widen: bool = True
-    ) -> tuple[list[Array], Point]:
-        """The values of the nodes in `upstreams`, and the gradient of Σ upstream × node in each node of `at`."""
-        return self._run(upstreams, at, flow, widen)
+        self, upstreams: Mapping[Node, Any], at: Point, of: Sequence[Node], flow: Flow = Flow.TRUE, widen: bool = True
+    ) -> tuple[list[Array], Array]:
+        """The values of the nodes in `upstreams`, and the gradient of Σ upstream × node in each entry of `of`."""
+        weights = [self.framework.array(weight, node, widen) for node, weight in upstreams.items()]
+        return self._run(Request(tuple(upstreams), frozenset(at), tuple(of), flow, widen), at, weights)
 
     def probe(self, nodes: Iterable[Node], low: float, high: float) -> Point:
         """Random layers' outputs between two bounds; a parameter moves about its own value, and keeps its sign."""
@@ -189,28 +198,22 @@ class Replay:
             self._defaults[node, widen] = self.framework.array(value, node, widen)
         return self._defaults[node, widen]
 
-    def _run(
-        self, upstreams: Mapping[Node, Any], at: Point, flow: Flow | None, widen: bool
-    ) -> tuple[list[Array], Point]:
-        key = (tuple(upstreams), frozenset(at), flow, widen)
-        if key not in self._programs:
-            self._programs[key] = Program(self.framework, list(upstreams), list(at), flow, widen)
-        program, framework = self._programs[key], self.framework
+    def _run(self, request: Request, at: Point, weights: list[Any]) -> tuple[list[Array], Array]:
+        if request not in self._programs:
+            self._programs[request] = Program(self.framework, request)
+        program, framework, widen = self._programs[request], self.framework, request.widen
         sources = [
             framework.array(at[node], node, widen) if node in at else self._default(node, widen)
             for node in program.sources
         ]
-        weights = [framework.array(weight, node, widen) for node, weight in upstreams.items()] if flow else []
         try:
             values, gradients = program.run(sources, weights)
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
             reason = str(error).strip().split("\n")[0]
             raise Unmodelled(f"it could not be run again on other values ({reason})") from error
-        found = {
-            node: np.zeros(node.shape) if gradient is None else framework.numbers(gradient)
-            for node, gradient in zip(program.given, gradients, strict=False)
-        }
-        return [framework.numbers(value) for value in values], found
+        pairs = zip(request.varied, gradients, strict=True)
+        entries = flat(np.zeros(node.size) if each is None else framework.numbers(each) for node, each in pairs)
+        return [framework.numbers(value) for value in values], entries
 
 
 def flat(arrays: Iterable[ArrayLike]) -> Array:

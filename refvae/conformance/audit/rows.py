@@ -1,5 +1,7 @@
 """Whether each row's likelihood reads only that row."""
 
+from typing import Any
+
 import numpy as np
 
 from refvae.conformance.audit.graph import Kind, Node, between_layers, following, history
@@ -7,6 +9,8 @@ from refvae.conformance.audit.pieces import Piece
 from refvae.conformance.audit.replay import Point, Unmodelled
 from refvae.conformance.audit.step import Step
 from refvae.layout import Array
+
+NO_ROW = -1
 
 
 def batch_of(x: Node, step: Step) -> Node:
@@ -19,64 +23,71 @@ def batch_of(x: Node, step: Step) -> Node:
     return x
 
 
-def _changed(step: Step, nodes: list[Node], at: Point, moved: Node, where: tuple[object, ...]) -> Array:
+def _row_of_each_cell(piece: Piece, batch: Node) -> Array:
+    """Fill each row of the batch with its number, twice: a cell that holds data changes with it."""
+    numbers = np.arange(batch.shape[0]).reshape(-1, *[1] * (len(batch.shape) - 1))
+    first, second = (piece.aligned(piece.step.replay.value(piece.target.x, {batch: numbers + n})) for n in (0, 1))
+    return np.where(second - first == 1, first, NO_ROW).astype(int)
+
+
+def _changed(step: Step, nodes: list[Node], at: Point, moved: Node, where: Any) -> Array:
     """Which entries of these nodes, all of one shape, change when a part of one array does."""
     other = at[moved].copy()
-    other[where] *= 0.8  # type: ignore[index]
+    other[where] *= 0.8
     before, after = (np.array(step.replay.values(nodes, point)) for point in (at, at | {moved: other}))
-    changed: Array = (np.abs(after - before) > 1e-9 * np.abs(before)).any(0)
-    return changed
+    return np.asarray((np.abs(after - before) > 1e-9 * np.abs(before)).any(0))
+
+
+def _has_rows_first(node: Node, rows: int) -> bool:
+    """Whether its first axis has this many rows, and the second could not be taken for them."""
+    return node.shape[:1] == (rows,) and (len(node.shape) < 3 or node.shape[1] != rows)
 
 
 def _decoder_rows(step: Step, output: Node, batch: Node, row: int) -> Array | None:
     """The rows of a decoder's output that stem from this row of the batch, if the networks surely keep their order."""
-    rows, before = batch.shape[0], history(output)
+    before = history(output)
     is_reordered = any(node.kind is Kind.PICK for node in following([batch], before) - {batch})
-    if len(step.zs) != 1 or is_reordered or batch not in before or output.shape[1:-1][:1] == output.shape[:1]:
+    if len(step.zs) != 1 or is_reordered or batch not in before:
         return None
-    z = step.zs[0]
-    readers = [
-        each for node in before if node.kind is Kind.LAYER for each in node.inputs if z in between_layers([each])
-    ]
-    heads = [head for head in step.heads if head.kind is Kind.LAYER and head.shape[:1] == (rows,)]
-    if (
-        not readers
-        or not heads
-        or readers[0].shape[:1] != output.shape[:1]
-        or (readers[0].shape[1:-1][:1] == (rows,) and readers[0].shape[0] == rows)
-    ):
+    given = [argument for node in before if node.kind is Kind.LAYER for argument in node.inputs]
+    decoded = next(node for node in given if step.zs[0] in between_layers([node]))
+    heads = [head for head in step.heads if head.kind is Kind.LAYER and _has_rows_first(head, batch.shape[0])]
+    rows = output.shape[0]
+    if not (heads and _has_rows_first(output, rows) and _has_rows_first(decoded, rows)):
         return None
     at = step.replay.probe(step.heads, 0.2, 0.9)
-    changed = _changed(step, readers[:1], at, heads[0], (row,)).reshape(output.shape[0], -1).any(1)
-    return np.flatnonzero(changed) if changed.sum() * rows == output.shape[0] else None
+    changed = _changed(step, [decoded], at, heads[0], row).reshape(rows, -1).any(1)
+    return np.flatnonzero(changed) if changed.sum() * batch.shape[0] == rows else None
 
 
 def mixed_rows(piece: Piece, step: Step) -> str | None:
     """What is mixed up, if anything is."""
     batch = batch_of(piece.target.x, step)
     rows = batch.shape[0] if batch.shape else 1
-    has_rows = any(size % rows == 0 for z in step.zs for size in z.shape[:-1] or z.shape)
-    is_normalised = any(node.kind is Kind.ROOT and node.live for node in between_layers(piece.terms, step.zs))
+    is_batched = any(size % rows == 0 for z in step.zs for size in z.shape[:-1])
     outputs = [node for node in piece.outputs if node.kind is Kind.LAYER and node in step.after_samples]
-    if rows < 2 or not has_rows or not outputs or batch.dtype in ("bool", "uint8", "int8"):
+    if rows < 2 or not is_batched or not outputs or batch.dtype in ("bool", "uint8", "int8"):
         return None
-    numbers = np.arange(rows).reshape(rows, *[1] * (len(batch.shape) - 1))
     try:
-        row_of_cell = piece.aligned(step.replay.value(piece.target.x, {batch: numbers}))
+        row_of_cell = _row_of_each_cell(piece, batch)
     except Unmodelled:
         return None
     output = max(outputs, key=lambda node: node.size)
     at = {node: piece.probes.points[1][node] for node in piece.outputs}
-    first = (0,) * len(output.shape)
-    scored = np.unique(row_of_cell[_changed(step, piece.terms, at, output, first)])
-    if len(scored) > 1:
-        if is_normalised or (output.shape[0] < rows and output.size < piece.target.x.size):
-            return None  # a batch norm written out, or an output that all rows share
-        return f"one output of the decoder enters the terms of {len(scored)} rows; check the shapes, and each axis"
+
+    def rows_scored(where: Any) -> list[int]:
+        found: list[int] = np.setdiff1d(row_of_cell[_changed(step, piece.terms, at, output, where)], NO_ROW).tolist()
+        return found
+
+    count = len(rows_scored((0,) * len(output.shape)))
+    if count > 1:
+        is_batch_norm = any(node.live and node.kind is Kind.ROOT for node in between_layers(piece.terms, step.zs))
+        is_shared_by_rows = output.shape[0] < rows and output.size < piece.target.x.size
+        text = f"one output of the decoder enters the terms of {count} rows; check the shapes, and each axis"
+        return None if is_batch_norm or is_shared_by_rows else text
     for row in range(2):
         own = _decoder_rows(step, output, batch, row)
-        if own is not None:
-            scored = np.unique(row_of_cell[_changed(step, piece.terms, at, output, (own,))])
-            if others := [int(other) for other in scored if other != row]:
-                return f"what is decoded for row {row} is scored against the data of row {others[0]}"
+        others = [] if own is None else [other for other in rows_scored(own) if other != row]
+        if others:
+            return f"what is decoded for row {row} is scored against the data of row {others[0]}"
     return None

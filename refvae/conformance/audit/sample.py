@@ -8,7 +8,7 @@ from refvae.conformance.audit.finding import Finding
 from refvae.conformance.audit.gradients import agree, describe_mismatch
 from refvae.conformance.audit.graph import Kind, Node, between_layers, following, walk
 from refvae.conformance.audit.noise import has_learned_scale
-from refvae.conformance.audit.replay import Flow, flat, overrides_gradient
+from refvae.conformance.audit.replay import Flow, Unmodelled, flat, overrides_gradient
 from refvae.conformance.audit.sampler import LINKS, Sampler, link_of
 from refvae.conformance.audit.step import Step, layer_name
 from refvae.layout import Array
@@ -74,7 +74,8 @@ def _check_given_noise(values: Array, finding: Finding) -> None:
 
 def _check_noise(sampler: Sampler, step: Step, finding: Finding) -> None:
     index = _noise_index(sampler)
-    assert index is not None
+    if index is None:
+        raise Unmodelled("one group of latents is made from the noise of another")
     mean = sampler.z(sampler.ordinary, 0.0)
     for group, z in enumerate(sampler.zs):
         if (index[sampler.group == group] < 0).all():
@@ -152,8 +153,7 @@ def _check_gradient(sampler: Sampler, step: Step, outputs: list[Node], finding: 
         return
     upstreams = {end: sampler.replay.rng.normal(size=end.shape) for end in ends}
     at = sampler.ordinary | sampler.noise(sampler.random_noise())
-    own, true = (sampler.replay.gradients(upstreams, at, flow)[1] for flow in (step.own, Flow.TRUE))
-    own_entries, true_entries = (flat(each[head] for head in sampler.heads) for each in (own, true))
+    own_entries, true_entries = (step.replay.gradients(upstreams, at, sampler.heads, flow)[1] for flow in (step.own, Flow.TRUE))
     if agree(own_entries, true_entries):
         return
     lost = (own_entries == 0) & (true_entries != 0)

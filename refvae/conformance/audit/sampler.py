@@ -9,7 +9,7 @@ import numpy as np
 
 from refvae.conformance.audit.graph import Kind, Node, cuts, in_order
 from refvae.conformance.audit.noise import Sample
-from refvae.conformance.audit.replay import Flow, Point, Replay, flat, unflat
+from refvae.conformance.audit.replay import Point, Replay, flat, unflat
 from refvae.distributions.logistic import Uniform
 from refvae.layout import Array
 from refvae.special import softplus
@@ -80,8 +80,7 @@ class Sampler:
 
     def slopes(self, at: Point, eps: float, of: list[Node]) -> Array:
         """The derivative of Σ z in each entry of the nodes `of`."""
-        gradients = self.replay.gradients(dict.fromkeys(self.zs, 1.0), at | self.noise(eps), Flow.TRUE)[1]
-        return flat(gradients[node] for node in of)
+        return self.replay.gradients(dict.fromkeys(self.zs, 1.0), at | self.noise(eps), of)[1]
 
     def uniform(self, value: float) -> Point:
         """Every layer gives this one number, and no bias is added. Without a layer, the parameters are it."""

@@ -34,9 +34,10 @@ def targets(terms: list[Node], step: Step) -> Iterator[Target]:
         for held in [sums, sums + masks] if masks else [sums]:
             uses = [joint for joint in joints if origin in between_layers([joint], held) and joint not in held]
             if uses:
-                x = _last_common(uses, origin, held)
-                after = following([x], path)
-                yield Target(x, [node for node in held if node in after and node in between_layers(terms, [x, *held])])
+                last = _last_common(uses, origin, held)
+                for x in dict.fromkeys([last, same_data(last, step)]):
+                    after = following([x], path).intersection(between_layers(terms, [x, *held]))
+                    yield Target(x, [node for node in held if node in after and node is not x])
 
 
 def same_data(x: Node, step: Step) -> Node:

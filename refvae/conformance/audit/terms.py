@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from refvae.conformance.audit.graph import Kind, Node, Place, between_layers, following, in_order
-from refvae.conformance.audit.replay import Flow, Point, flat, overrides_gradient
+from refvae.conformance.audit.replay import Flow, Point, overrides_gradient, unflat
 from refvae.conformance.audit.step import Step
 from refvae.layout import Array
 
@@ -122,7 +122,8 @@ class WeightedSum:
         self.terms, self.chain = splitter.split(root)
         self.roles = roles_of(self.terms, step)
         self.zeros: Point = {term: np.zeros(()) for term in self.terms}
-        values, self.weights = step.replay.gradients({root: sign}, self.zeros)
+        values, weights = step.replay.gradients({root: sign}, self.zeros, self.terms)
+        self.weights = unflat(weights, self.terms)
         self.constant = sign * float(values[0].sum())
 
     def below_zero_factor(self, terms: Collection[Node]) -> Node | None:
@@ -136,9 +137,10 @@ class WeightedSum:
         return None
 
     def without_others(self, terms: Collection[Node]) -> Point:
-        """A point that silences every other term, so that the root is these terms and the constant."""
-        needed = set(between_layers(terms))
-        return {term: zero for term, zero in self.zeros.items() if term not in needed}
+        """A point that silences every other term, so that the root is these terms and a constant."""
+        needed = following(terms, self.chain).union(between_layers(terms))
+        summed = {argument for node in self.chain if node in needed for argument in node.live_inputs}
+        return {node: np.zeros(()) for node in summed - needed}
 
     def overrides(self, terms: Collection[Node]) -> list[Node]:
         """Where the gradient of these terms may part from the derivative of their value."""
@@ -164,8 +166,8 @@ class WeightedSum:
     ) -> tuple[float, Array]:
         """The root's value with only these terms, and its gradient in each entry of the nodes `of`."""
         point = self.without_others(terms) | at
-        values, gradients = self.step.replay.gradients({self.root: self.sign}, point, flow, widen)
-        return self.sign * float(values[0].sum()), flat(gradients[node] for node in of)
+        values, gradient = self.step.replay.gradients({self.root: self.sign}, point, of, flow, widen)
+        return self.sign * float(values[0].sum()), gradient
 
     def gradient(self, terms: Collection[Node], at: Point, of: list[Node], flow: Flow) -> Array:
         return self.evaluate(terms, at, of, flow)[1]

@@ -78,6 +78,8 @@ def total_over_x(piece: Piece) -> Totals:
             scores = np.array([[table.scores(piece.probes.points[p], x)[:, 0] for x in domain.x] for p in (0, 2)])
         except Unmodelled:  # the code refuses such an x
             continue
+        if (scores == scores[:, :1]).all((0, 1)).any():
+            raise Unmodelled("some of what it scores is not data")
         changes = {sign * c: _change(scores, domain, sign * c) for c in FACTORS for sign in (1, -1)}
         usual = [factor for factor in list(changes)[:6] if changes[factor] < CONSTANT]
         if usual:
