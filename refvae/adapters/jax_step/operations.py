@@ -1,12 +1,16 @@
 """JAX's primitives: what kind each is, and how to run one again."""
 
+import re
 from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import takewhile
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from refvae.adapters.frames import is_users
 from refvae.conformance.audit.graph import Kind, Node
 from refvae.layout import Array
 
@@ -27,8 +31,7 @@ LAYERS_WITH_WEIGHTS = {"dot_general", "conv_general_dilated", "while", "scan", "
 # The compiled functions of jax.random, by the names that they have in a jaxpr.
 DRAWN = {"_normal": Kind.NORMAL, "_uniform": Kind.UNIFORM}
 DRAWN |= dict.fromkeys(["_gamma", "_gamma_impl", "_beta", "_dirichlet", "_t", "_truncated_normal"], Kind.DRAW)
-# A replay is small and runs only a few times, so compiling it quickly matters most.
-QUICKLY = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+OWN_FUNCTIONS = re.compile(r"jax[/\\]_src[/\\](nn|ops|scipy|numpy)[/\\]")  # whose derivatives need no check
 
 
 def kind_of(equation: Any, inputs: list[Node]) -> Kind:
@@ -58,6 +61,24 @@ def rerun(equation: Any, index: int) -> Callable[[list[Any], bool], Any]:
     return lambda arrays, widen: bind(equation, arrays, widen)[index]
 
 
+@cache
+def _compiler_options() -> dict[str, Any]:
+    """A replay is small and runs only a few times, so compiling it quickly matters most. These save two thirds."""
+    options = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+    try:
+        jax.jit(lambda: 0, compiler_options=options)()
+    except jax.errors.JaxRuntimeError:  # they are XLA's own, and come and go
+        return {}
+    return options
+
+
+def is_jaxs_own(equation: Any) -> bool:
+    """Whether one of JAX's mathematical functions made this equation, with none of the user's code in between."""
+    traceback = equation.source_info.traceback
+    files = (code.co_filename for code in (traceback.raw_frames()[0] if traceback else ()))
+    return any(OWN_FUNCTIONS.search(file) for file in takewhile(lambda file: not is_users(file), files))
+
+
 class Jax:
     """JAX, as a replay needs it."""
 
@@ -74,8 +95,8 @@ class Jax:
         pulled: Sequence[Any] = jax.vjp(function, *arrays)[1](upstream)
         return pulled
 
-    def compile(self, function: Callable[..., Any], widen: bool) -> Callable[..., Any]:
-        compiled = jax.jit(function, compiler_options=QUICKLY)
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        compiled = jax.jit(function, compiler_options=_compiler_options())
 
         def run(*arrays: Any) -> Any:
             with jax.enable_x64(True), jax.default_device("cpu"), jax.debug_nans(False), jax.debug_infs(False):

@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from refvae.adapters.frames import is_users, written_seed
-from refvae.adapters.jax_step.operations import DRAWN, Jax, bind, kind_of, rerun
+from refvae.adapters.jax_step.operations import DRAWN, Jax, bind, is_jaxs_own, kind_of, rerun
 from refvae.conformance.audit.graph import Backward, Graph, Kind, Node, Place, Recording, history, walk
 from refvae.conformance.audit.replay import Unmodelled
 from refvae.errors import InputError
@@ -78,6 +78,7 @@ class Reader:
         outputs = []
         for index, variable in enumerate(equation.outvars):
             node = _node(variable.aval, kind, inputs, compute=rerun(equation, index), place=place)
+            node.is_trusted = kind is Kind.STOP and is_jaxs_own(equation)
             outputs.append(self.graph.add(node, (name, repr(params) if len(params) < 9 else id(equation), index)))
         if name == "random_seed" and not inputs[0].inputs and inputs[0].kind is Kind.CONSTANT and place:
             seed = written_seed(equation.source_info.traceback.raw_frames()[0], int(inputs[0].value))
@@ -149,6 +150,7 @@ class Reader:
         for index, inner in enumerate(outputs):
             if inner.live and inner.floating:
                 copy = self.graph.copy(Kind.CUSTOM, inner, place)
+                copy.is_trusted = is_jaxs_own(equation)
                 outputs[index] = self.graph.add(copy, equation.params["call_jaxpr"].jaxpr.debug_info.func_src_info)
                 outputs[index].backward = cache(partial(self._backward, equation, inputs, index, place))
         return outputs

@@ -129,5 +129,5 @@ class Torch:
             return [torch.zeros_like(leaf) for leaf in leaves]
         return torch.autograd.grad(total, leaves, materialize_grads=True)
 
-    def compile(self, function: Callable[..., Any], widen: bool) -> Callable[..., Any]:
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return torch.autocast("cpu", enabled=False)(function)  # type: ignore[no-any-return]

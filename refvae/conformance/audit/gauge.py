@@ -76,8 +76,9 @@ class Gauge:
         return self.point(self.replay.probe(self.sources, low, max(high, low + 0.5)))
 
     def _is_finite(self, entries: Array) -> bool:
-        at = unflat(entries, self.inputs) | self.sampler.noise(1.0)
-        return bool(np.isfinite(flat(self.replay.values([*self.weights, *self.sampler.zs], at))).all())
+        at = unflat(entries, self.inputs)
+        values = self.replay.gradients(self.weights, at | self.sampler.noise(1.0), self.inputs)[0]
+        return bool(np.isfinite(flat([*values, self.sampler.z(at, 1.0)])).all())
 
     def _wiring(self, choices: list[list[Node]]) -> tuple[Array, Array]:
         """For each entry of z, the entry of `inputs` that sets its μ, and the one that sets its σ."""

@@ -67,6 +67,7 @@ class Node:
     name: str = ""  # of the parameter that it is, or that a layer applies, in the user's model
     backward: Callable[[], Backward | None] | None = None  # of a CUSTOM node; None if it cannot be followed
     hooks: list[Callable[[], Backward | None]] = field(default_factory=list)  # each changes this node's gradient
+    is_trusted: bool = False  # a STOP or CUSTOM node inside one of the framework's own functions, such as softmax
     fixed_seed: Place | None = None  # of a draw whose seed is a number written in the step
     order: int = field(default_factory=_ORDER.__next__)
     live: bool = field(init=False)  # whether it changes with the parameters

@@ -37,7 +37,7 @@ class Framework(Protocol):
     def pull(self, function: Callable[..., Any], arrays: list[Any], upstream: Any) -> Sequence[Any]:
         """The gradient of Σ upstream × function(*arrays) in each array."""
 
-    def compile(self, function: Callable[..., Any], widen: bool) -> Callable[..., Any]:
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """The same function, made ready to be called many times."""
 
 
@@ -55,7 +55,7 @@ class Program:
     def __init__(self, framework: Framework, request: Request) -> None:
         self.framework = framework
         self.outputs, self.given, self.varied, self.flow, self.widen = request
-        outputs, given, flow, widen = list(self.outputs), self.given, self.flow, self.widen
+        outputs, flow = list(self.outputs), self.flow
         self.path = self._computed(outputs)
         self.backwards = {} if flow is Flow.TRUE else self._hand_written()
         passes = [backward for backwards in self.backwards.values() for backward in backwards]
@@ -63,7 +63,7 @@ class Program:
         needed = self._computed([*outputs, *ends])
         read = {*outputs, *ends}.union(*(node.inputs for node in needed))
         self.sources = list(read - set(needed) - {backward.upstream for backward in passes})
-        self.run = framework.compile(self._run, widen)
+        self.sources.sort(key=lambda node: node.order)
 
     def _computed(self, outputs: list[Node]) -> list[Node]:
         """The nodes that have to be worked out: those without a recorded value, or after a given node."""
@@ -93,7 +93,7 @@ class Program:
                 raise Unmodelled("a part of it runs outside the framework, and cannot be run again")
             known[node] = node.compute([known[argument] for argument in node.inputs], self.widen)
 
-    def _run(self, sources: list[Any], upstreams: list[Any]) -> tuple[list[Any], list[Any]]:
+    def run(self, sources: list[Any], upstreams: list[Any]) -> tuple[list[Any], list[Any]]:
         known = dict(zip(self.sources, sources, strict=True))
         self._evaluate(self.path, known)
         values = [known[node] for node in self.outputs]
@@ -149,7 +149,8 @@ class Replay:
     def __init__(self, framework: Framework) -> None:
         self.framework = framework
         self.rng = np.random.default_rng(0)
-        self._programs: dict[Request, Program] = {}
+        self._programs: dict[Request, tuple[Program, Callable[..., Any]]] = {}
+        self._compiled: dict[object, Callable[..., Any]] = {}
         self._defaults: dict[tuple[Node, bool], Any] = {}
 
     def values(self, outputs: Sequence[Node], at: Point, widen: bool = True) -> list[Array]:
@@ -198,16 +199,26 @@ class Replay:
             self._defaults[node, widen] = self.framework.array(value, node, widen)
         return self._defaults[node, widen]
 
+    def _prepared(self, request: Request) -> tuple[Program, Callable[..., Any]]:
+        """Requests that come to the same operations are compiled once."""
+        program = Program(self.framework, request)
+        if not program.path:
+            return program, program.run
+        key = (request._replace(given=frozenset()), tuple(program.sources))
+        if key not in self._compiled:
+            self._compiled[key] = self.framework.compile(program.run)
+        return program, self._compiled[key]
+
     def _run(self, request: Request, at: Point, weights: list[Any]) -> tuple[list[Array], Array]:
         if request not in self._programs:
-            self._programs[request] = Program(self.framework, request)
-        program, framework, widen = self._programs[request], self.framework, request.widen
+            self._programs[request] = self._prepared(request)
+        (program, run), framework, widen = self._programs[request], self.framework, request.widen
         sources = [
             framework.array(at[node], node, widen) if node in at else self._default(node, widen)
             for node in program.sources
         ]
         try:
-            values, gradients = program.run(sources, weights)
+            values, gradients = run(sources, weights)
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
             reason = str(error).strip().split("\n")[0]
             raise Unmodelled(f"it could not be run again on other values ({reason})") from error
@@ -229,4 +240,5 @@ def unflat(vector: Array, nodes: Sequence[Node]) -> Point:
 
 def overrides_gradient(nodes: Iterable[Node]) -> list[Node]:
     """Those at which the code's gradient may part from the derivative of its value."""
-    return [node for node in nodes if node.live and (node.kind in (Kind.STOP, Kind.CUSTOM) or node.hooks)]
+    copies = (Kind.STOP, Kind.CUSTOM)
+    return [node for node in nodes if node.live and (node.hooks or (node.kind in copies and not node.is_trusted))]
