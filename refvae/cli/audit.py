@@ -8,7 +8,7 @@ from argparse import REMAINDER, ArgumentParser, Namespace
 from pathlib import Path
 
 from refvae.cli.output import STATUS, show
-from refvae.cli.processes import kill_group
+from refvae.cli.processes import kill_all
 from refvae.errors import InputError
 
 NO_BACKWARD = "the script ended without a backward pass of PyTorch's, so there was no step to judge"
@@ -38,7 +38,7 @@ def run(args: Namespace) -> int:
         try:
             status = process.wait()
         finally:
-            kill_group(process.pid)
+            kill_all(process.pid)
         if result.exists():
             report = AuditReport(**json.loads(result.read_text("utf-8")))
         elif status:

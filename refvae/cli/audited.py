@@ -3,26 +3,38 @@
 At the first backward pass it writes the report to the file that the request names, and is killed with its workers.
 """
 
+import ast
 import json
 import multiprocessing.process
 import os
 import runpy
+import signal
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 from unittest.mock import patch
 
 from refvae.cli.output import BAD_INPUT, say
-from refvae.cli.processes import kill_group
+from refvae.cli.processes import kill_all
 from refvae.conformance.audit.balance import Declared
 from refvae.conformance.audit.graph import Recording
 from refvae.conformance.audit.judge import judge
 
 OTHER_FRAMEWORKS = ("jax", "tensorflow")
+
+
+def _end(leader: int) -> NoReturn:
+    """PyTorch raises in the script when a worker dies, so whatever happens, this process ends here."""
+    try:
+        with suppress(AttributeError, ValueError):  # Windows has no such signal, and only the main thread sets one
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        kill_all(leader)
+    finally:
+        os._exit(BAD_INPUT)
 
 
 def _finish(request: dict[str, Any], recording: Recording) -> NoReturn:
@@ -34,8 +46,7 @@ def _finish(request: dict[str, Any], recording: Recording) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     finally:
-        kill_group(request["leader"])
-        os._exit(BAD_INPUT)
+        _end(request["leader"])
 
 
 def _watching(request: dict[str, Any]) -> AbstractContextManager[Any]:
@@ -64,8 +75,6 @@ def _watching_children(request: dict[str, Any]) -> AbstractContextManager[Any]:
 
 def _refuse_other_frameworks(script: str) -> None:
     """Their training cannot be stopped at its first step, so the script would run to its end."""
-    import ast
-
     imported: set[str] = set()
     for node in ast.walk(ast.parse(Path(script).read_bytes(), script)):
         if isinstance(node, ast.Import):

@@ -6,10 +6,20 @@ import sys
 from contextlib import suppress
 
 
-def kill_group(leader: int) -> None:
-    """The leader was started in a session of its own. Nothing of any of them runs after this, not even a `finally`."""
-    with suppress(ProcessLookupError, PermissionError):
-        if sys.platform == "win32":
-            os.system(f"taskkill /F /T /PID {leader} > NUL 2>&1")
-        else:
-            os.killpg(leader, signal.SIGKILL)
+def kill_all(leader: int) -> None:
+    """Kill a process that leads its own session, and its descendants; the caller last, if it is among them.
+
+    Nothing of any of them runs after this, not even a `finally`.
+    """
+    import psutil
+
+    processes = []
+    with suppress(psutil.Error):
+        processes = [psutil.Process(leader), *psutil.Process(leader).children(recursive=True)]
+    for process in processes:
+        with suppress(psutil.Error):
+            if process.pid != os.getpid():
+                process.kill()
+    if sys.platform != "win32":
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(leader, signal.SIGKILL)  # those whose parent has gone

@@ -11,7 +11,7 @@ from typing import Any
 
 from refvae.cli.cases import add_case_options, cases_from
 from refvae.cli.output import STATUS, show
-from refvae.cli.processes import kill_group
+from refvae.cli.processes import kill_all
 from refvae.conformance.results import verify_results
 from refvae.errors import InputError
 from refvae.inputs import positive
@@ -69,7 +69,7 @@ def _run_program(command: str, cases: Any, timeout: float) -> Any:
 
     def stop() -> None:
         late.set()
-        kill_group(process.pid)
+        kill_all(process.pid)
 
     timer = threading.Timer(timeout, stop)
     timer.start()

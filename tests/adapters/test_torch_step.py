@@ -113,6 +113,44 @@ def product_of_experts(kl):
     return bce(net.decode(draw(m, v)), x) + kl(m, v).sum()
 
 
+def into_buffers(kl):
+    x, heads, out = torch.rand(4, 7, 11).round(), nn.Linear(11 + LATENTS, 2 * LATENTS), nn.Linear(LATENTS, 11)
+    m, v, z = torch.zeros(4, 7, LATENTS), torch.zeros(4, 7, LATENTS), torch.zeros(4, 7, LATENTS)
+    for t in range(4):
+        m[t], v[t] = heads(torch.cat([x[t], z[t - 1]], 1)).chunk(2, 1)
+        z[t] = draw(m[t], v[t])
+    return bce(out(z), x) + kl(m, v).sum()
+
+
+def as_wide_as_the_data(kl):
+    x, heads = torch.randn(ROWS, LATENTS), nn.Linear(LATENTS, 2 * LATENTS)
+    m, v = heads(x).chunk(2, 1)
+    return ((draw(m, v) - x) ** 2 / 2 + kl(m, v)).mean()
+
+
+def with_a_fixed_matrix(kl):
+    net, x = net_and_data("real")
+    m, v = net.encode(x)
+    return ((draw(m, v) @ torch.ones(LATENTS, PIXELS) - x) ** 2).sum() + kl(m, v).sum()
+
+
+def with_normalised_weights(kl):
+    net, x = net_and_data()
+    net.out = nn.utils.parametrizations.spectral_norm(net.out)
+    net.mean = nn.utils.parametrizations.weight_norm(net.mean)
+    m, v = net.encode(x)
+    z = torch.native_dropout(draw(m, v), 0.2, True)[0]  # as dropout runs on a GPU
+    return bce(torch.native_dropout(net.decode(z), 0.2, True)[0], x) + kl(m, v).sum()
+
+
+def with_a_label_to_predict(kl):
+    net, x = net_and_data()
+    labels, shift, classifier = torch.randint(4, (ROWS,)), nn.Embedding(4, PIXELS), nn.Linear(LATENTS, 4)
+    m, v = net.encode(x + shift(labels))
+    z = draw(m, v)
+    return bce(net.decode(z), x) + kl(m, v).sum() + 50 * F.cross_entropy(classifier(z), labels, reduction="sum")
+
+
 def frozen(layers, kl):
     net, x = net_and_data()
     for name in layers:
@@ -183,6 +221,11 @@ STYLES = {
     "shared scale": shared_scale,
     "without decoder weights": without_decoder_weights,
     "product of experts": product_of_experts,
+    "into buffers": into_buffers,
+    "as wide as the data": as_wide_as_the_data,
+    "with a fixed matrix": with_a_fixed_matrix,
+    "with normalised weights": with_normalised_weights,
+    "with a label to predict": with_a_label_to_predict,
     "frozen encoder": partial(frozen, ["enc", "mean", "scale"]),
     "frozen decoder": partial(frozen, ["dec", "out"]),
     "changed in place": changed_in_place,
@@ -206,6 +249,7 @@ def test_styles(style):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("compiled", [torch.compile, lambda kl: torch.jit.trace(kl, (torch.ones(2), torch.ones(2)))])
 def test_compiled_code(compiled):
+    assert_passes(refvae.audit(plain, compiled(right_kl)))  # a script is optimised once it has run
     assert_passes(refvae.audit(plain, compiled(right_kl)))
     assert_fails(refvae.audit(plain, compiled(slipped_kl)), "kl", "kl-formula")
 

@@ -95,7 +95,9 @@ CASES = [
     ),
     Case("pythae VAE", partial(of_pythae, "VAE"), "pass", "half a squared error and the KL, both summed"),
     Case("pythae VAE, bce", partial(of_pythae, "VAE", reconstruction_loss="bce"), "pass", "both are summed"),
-    Case("pythae BetaVAE", partial(of_pythae, "BetaVAE", reconstruction_loss="bce", beta=4), "pass", "", (), {"beta": 4}),
+    Case(
+        "pythae BetaVAE", partial(of_pythae, "BetaVAE", reconstruction_loss="bce", beta=4), "pass", "", (), {"beta": 4}
+    ),
     Case("pythae DisentangledBetaVAE", partial(of_pythae, "DisentangledBetaVAE", beta=30), "pass", "a capacity"),
     Case("pythae IWAE", partial(of_pythae, "IWAE", number_samples=5), "pass", "the surrogate, its weights detached"),
     Case("pythae MIWAE", partial(of_pythae, "MIWAE"), "pass", "the mean of several such surrogates"),

@@ -4,12 +4,13 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 pytest.importorskip("torch")
 
 SCRIPT = """
-import atexit, os, pathlib, sys
+import atexit, os, pathlib, subprocess, sys
 import torch
 from torch import nn
 from helper import WIDTH
@@ -23,6 +24,9 @@ def train(rank=0):
     optimizer = torch.optim.SGD(net.parameters(), 0.1)
     workers = 2 * ("--workers" in sys.argv)
     loader = torch.utils.data.DataLoader(torch.rand(70, WIDTH), 17, num_workers=workers, worker_init_fn=note_worker)
+    if workers:
+        detached = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"], start_new_session=True)
+        pathlib.Path(f"worker-{detached.pid}").touch()
     try:
         for x in loader:
             mu, log_var = net.heads(x).chunk(2, 1)
@@ -56,8 +60,10 @@ def audit(tmp_path):
 
 
 def is_running(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
-    return bool(state) and not state.startswith("Z")
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def test_a_right_script_passes_and_nothing_of_it_runs_on(audit, tmp_path):
@@ -78,7 +84,7 @@ def test_a_right_script_passes_and_nothing_of_it_runs_on(audit, tmp_path):
 def test_a_wrong_script_fails_at_its_line(audit, tmp_path, arguments):
     done = audit("train.py", str(1 / 3), *arguments)
     assert done.returncode == 1, done.stderr
-    assert done.stdout.startswith("FAIL  train.py:22   loss = error + float(sys.argv[1]) * kl")
+    assert done.stdout.startswith("FAIL  train.py:25   loss = error + float(sys.argv[1]) * kl")
     assert "kl-averaged" in done.stdout
     assert (tmp_path / "checkpoint").read_text() == "precious"
 

@@ -79,12 +79,13 @@ def _after(writes: list[Write], old: Node, window: Window) -> Node:
     new: Node = inputs[0]
     if len(parts) > 1:
         new = Node(Kind.MOVE, inputs, old.shape, old.dtype, Overwritten(windows), place=writes[-1].node.place)
-    if new is old or not old.live or any(write.is_tracked for write in writes):
+    if new is old or not old.trains or any(write.is_tracked for write in writes):
         return new
     upstream = Node(Kind.CONSTANT, (), old.shape, old.dtype)
     passed = Backward(upstream, [(old, upstream)])
     copy = Node(Kind.CUSTOM, (new,), old.shape, old.dtype, lambda arrays, widen: arrays[0], place=new.place)
     copy.backward = lambda: passed
+    copy.trains = True
     return copy
 
 
@@ -107,6 +108,11 @@ class Tensors:
             return self.bind(tensor, _after(writes, entry.node, Window.of(tensor)))
         node: Node = entry.node
         return node
+
+    def just_written(self, view: torch.Tensor) -> Node | None:
+        """What was last written to this memory, if the view shows exactly that, as `a[t]` does after `a[t] = b`."""
+        last = self._memory(view).writes[-1:]
+        return last[0].node if last and last[0].is_tracked and last[0].window == Window.of(view) else None
 
     def bind(self, tensor: torch.Tensor, node: Node) -> Node:
         """From now on the tensor holds this node."""

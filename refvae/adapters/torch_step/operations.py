@@ -28,9 +28,11 @@ NAMES = {
     Kind.COIN: "bernoulli randint randint_like randperm random multinomial poisson",
 }
 KINDS = {name: kind for kind, names in NAMES.items() for name in names.split()}
-ALWAYS_A_LAYER = re.compile("rnn|lstm|gru|(batch|layer|group|rms)_norm|attention")
-A_LAYER_WITH_WEIGHTS = re.compile(r"mm$|mv$|linear$|conv(olution|_|\d)|^_?embedding|prelu")
-READS_ONLY_A_SHAPE = re.compile("_like$|^new_|^(copy|fill|zero|normal_|uniform|bernoulli_|exponential|random)_?$")
+ALWAYS_A_LAYER = re.compile("rnn|lstm|gru|(batch|layer|group|rms)_norm|attention|convolution")
+A_LAYER_WITH_WEIGHTS = re.compile(r"mm$|linear$|^_?embedding|prelu")
+READS_ONLY_A_SHAPE = re.compile(
+    "_like$|^new_|^native_dropout$|^(copy|fill|zero|normal_|uniform|bernoulli_|exponential|random)_?$"
+)
 # These depend on how their input lies in memory, which a replay does not keep.
 VIEWS = {aten.view.default, aten._unsafe_view.default}
 
@@ -51,7 +53,7 @@ class Operation:
 
     def ignores(self, parameter: str) -> bool:
         """Whether this argument's numbers play no part in the result."""
-        return parameter == "out" or (parameter == "self" and self.ignores_self)
+        return parameter == "out" or (parameter in ("self", "input") and self.ignores_self)
 
 
 @cache

@@ -22,6 +22,10 @@ def node_like(tensor: torch.Tensor, kind: Kind, inputs: list[Node], **fields: An
     return Node(kind, tuple(inputs), tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), **fields)
 
 
+def _fixed_seed(generator: torch.Generator) -> Place | None:
+    return written_seed((frame.f_code for frame in frames()), generator.initial_seed())
+
+
 class Recorder(TorchDispatchMode):
     """It watches below autograd, where `vmap`, autocast, scripts and every library have become plain operations."""
 
@@ -32,7 +36,6 @@ class Recorder(TorchDispatchMode):
         self.layers = 0  # how many have run
         self.outer_functions: set[str] = set()  # those that were running at the first
         self.decisions: list[Node] = []  # the tests on which Python code branched
-        self.trainable: WeakSet[Node] = WeakSet()  # a gradient from these reaches a parameter
         self._frozen: WeakSet[Node] = WeakSet()  # these are made of frozen parameters
         self._numbers: dict[float, Node] = {}  # what `.item()` took out
         self._surrogates: WeakKeyDictionary[Node, Node] = WeakKeyDictionary()
@@ -62,32 +65,30 @@ class Recorder(TorchDispatchMode):
             return node
         kind = Kind.PARAMETER if tensor.requires_grad else Kind.CONSTANT if is_parameter else Kind.GIVEN
         node = self.tensors.bind(tensor, node_like(tensor, kind, []))
-        if tensor.requires_grad:
-            self.trainable.add(node)
-        elif is_parameter:
+        if kind is Kind.CONSTANT:
             self._frozen.add(node)
             node.could_be_weights = True
         if is_parameter and torch.is_grad_enabled():
             node.name = self._names.of(tensor)
+        node.is_buffer = self._names.is_buffer(tensor)
         return node
 
     def read(self, tensor: torch.Tensor) -> Node:
         """The node that an operation reads: behind a STOP, if autograd will send nothing back this way."""
         node = self.node_of(tensor)
-        if node in self.trainable and self._autograd_counts:
+        if node.trains and self._autograd_counts:
             flows = tensor.requires_grad and (node.kind is Kind.PARAMETER or not tensor.is_leaf)
             return node if flows else self.graph.copy(Kind.STOP, node, node.place)
         return node
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operation = describe(operator)
-        arguments = dict(zip(operation.parameters, args, strict=False)) | (kwargs or {})
-        targets = [arguments[name] for name in operation.written if torch.is_tensor(arguments.get(name))]
         if operation.name == "set":  # the tensor takes other memory, and so comes from outside
             return operator(*args, **(kwargs or {}))
+        arguments = dict(zip(operation.parameters, args, strict=False)) | (kwargs or {})
         inputs: list[Node] = []
         template = {name: self._template(value, inputs, operation.ignores(name)) for name, value in arguments.items()}
-        fixed_seed = self._fixed_seed(arguments) if operation.kind in (Kind.NORMAL, Kind.UNIFORM) else None
+        targets = [arguments[name] for name in operation.written if torch.is_tensor(arguments.get(name))]
         for target in targets:
             self.tensors.protect(target)
 
@@ -96,22 +97,30 @@ class Recorder(TorchDispatchMode):
         if operation.name == "_local_scalar_dense":
             self._note_number(result, inputs[0])
         kind = self._kind(operation, template, inputs)
-        several = isinstance(result, list | tuple)
-        for index, output in enumerate(result if several else [result]):
+        outputs = dict(enumerate(result)) if isinstance(result, list | tuple) else {None: result}
+        for index, output in reversed(outputs.items()):  # the first output may be written out from the others
             if not torch.is_tensor(output):
                 continue
-            compute = rerun(operator, template, index if several else None)
-            node = node_like(output, kind, inputs, compute=compute, place=here(), fixed_seed=fixed_seed)
-            if inputs and not operation.is_random:
+            node = node_like(output, kind, inputs, compute=rerun(operator, template, index), place=here())
+            if kind in (Kind.NORMAL, Kind.UNIFORM):
+                node.fixed_seed = _fixed_seed(arguments.get("generator") or torch.default_generator)
+            elif inputs and not operation.is_random:
                 node = self.graph.add(node, (operator, repr(template), index))
             self._inherit(node, operation)
-            if index == 0 and kind is not Kind.LAYER and not isinstance(output, torch.nn.Parameter):
+            if not index and kind is not Kind.LAYER and not isinstance(output, torch.nn.Parameter):
                 node = self._written_out(node, operator, operation.defaults | arguments, result)
-            if any(output is target for target in targets):
-                self.tensors.write(output, node, is_tracked=torch.is_grad_enabled() and node in self.trainable)
-            else:
-                self.tensors.bind(output, self._cut_off(node, operation))
+            self._store(output, node, operation, is_write=any(output is target for target in targets))
         return result
+
+    def _store(self, tensor: torch.Tensor, node: Node, operation: Operation, is_write: bool) -> None:
+        if is_write:
+            self.tensors.write(tensor, node, is_tracked=torch.is_grad_enabled() and node.trains)
+            return
+        if node.trains:
+            node = self.tensors.just_written(tensor) or node
+            if self._autograd_counts and (operation.name == "detach" or not torch.is_grad_enabled()):
+                node = self.graph.copy(Kind.STOP, node, here())
+        self.tensors.bind(tensor, node)
 
     def _template(self, value: Any, inputs: list[Node], is_blank: bool) -> Any:
         """An argument, with each tensor in it replaced by its place among the `inputs`."""
@@ -132,10 +141,6 @@ class Recorder(TorchDispatchMode):
         elif node.live and isinstance(number, float) and node.dtype != "bfloat16" and number * 2**8 % 1:
             self._numbers[number] = node
 
-    def _fixed_seed(self, arguments: dict[str, Any]) -> Place | None:
-        generator = arguments.get("generator") or torch.default_generator
-        return written_seed((frame.f_code for frame in frames()), generator.initial_seed())
-
     def _kind(self, operation: Operation, template: dict[str, Any], inputs: list[Node]) -> Kind:
         is_learned = any(node.live or node in self._frozen for node in inputs)
         has_weights = any(node.could_be_weights for node in inputs)
@@ -149,20 +154,12 @@ class Recorder(TorchDispatchMode):
 
     def _inherit(self, node: Node, operation: Operation) -> None:
         """What a new node has from its inputs."""
-        if node.floating and node.kind not in DRAWS and any(argument in self.trainable for argument in node.inputs):
-            self.trainable.add(node)
         if not node.live and any(argument in self._frozen for argument in node.inputs):
             self._frozen.add(node)
         if node.kind in DRAWS:
             node.could_be_weights = not self.layers  # a fixed random matrix
         if operation.name == "_softmax":
             node.could_be_weights = False  # a product with probabilities keeps them normalised, and no layer does
-
-    def _cut_off(self, node: Node, operation: Operation) -> Node:
-        is_detached = operation.name == "detach" or not torch.is_grad_enabled()
-        if is_detached and self._autograd_counts and node in self.trainable:
-            return self.graph.copy(Kind.STOP, node, here())
-        return node
 
     def _written_out(self, node: Node, operator: Any, arguments: dict[str, Any], result: Any) -> Node:
         """The node of the same result reached in plain steps, if the operator does several things at once."""
@@ -177,16 +174,16 @@ class Recorder(TorchDispatchMode):
             )
             with self, self.ignoring_autograd():
                 drawn = self.node_of(standard * scale + shift)
-            return self.graph.copy(Kind.STOP, drawn, node.place) if drawn in self.trainable else drawn
+            return self.graph.copy(Kind.STOP, drawn, node.place) if drawn.trains else drawn
         steps = plain_steps(operation, arguments)
-        if steps is None or not any(argument.live for argument in node.inputs):
+        if steps is None:
             return node
         with self, self.ignoring_autograd():
             return self.node_of(steps(operator, arguments, result))
 
     def _without_idiom(self, node: Node, operation: Operation) -> Node:
         """Pyro's loss is `number + (s − s.detach())`, which reports one thing and trains on another: on s."""
-        trained = [argument for argument in node.inputs if argument in self.trainable]
+        trained = [argument for argument in node.inputs if argument.trains]
         if len(trained) != 1:
             return node
         if operation.name == "sub" and node.inputs[0] in walk(node.inputs[1:], lambda each: each.kind not in COPIES):

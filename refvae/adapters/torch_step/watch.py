@@ -65,7 +65,7 @@ def _apply_function(recorder: Recorder, function: Any, *args: Any, **kwargs: Any
             inputs = [taker for taker in takers if taker]
             has_weights = any(taker.live and taker.could_be_weights for taker in inputs)
             node = node_like(output, Kind.LAYER if has_weights else Kind.OTHER, inputs, place=here())
-        recorder.trainable.add(recorder.tensors.bind(output, node))
+        recorder.tensors.bind(output, node)
     return result
 
 
@@ -114,6 +114,7 @@ def watching(at_backward: Callable[[Recording], NoReturn]) -> Iterator[Recorder]
         stack.enter_context(patch.object(FUNCTION, "apply", classmethod(partial(_apply_function, recorder))))
         stack.enter_context(patch.object(torch.Tensor, "register_hook", noting_hook))
         stack.enter_context(patch.object(torch.autograd, "_engine_run_backward", backward))
+        stack.enter_context(torch.jit.optimized_execution(False))  # or a script would run without autograd
         stack.enter_context(recorder)
         yield recorder
 

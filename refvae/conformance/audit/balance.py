@@ -1,13 +1,14 @@
 """The part `balance`: row by row, the KL's weight against the log-likelihood is 1, or the declared β."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from refvae.conformance.audit.finding import Finding
 from refvae.conformance.audit.forms import GAUSSIAN
+from refvae.conformance.audit.graph import Node
 from refvae.conformance.audit.likelihood import Scored
 from refvae.conformance.audit.posteriors import Posterior
 from refvae.conformance.audit.replay import Unmodelled
@@ -40,6 +41,7 @@ class Balance:
     kl_weight: float | None = None
     decoder_variance: float | None = None
     unit: float | None = None  # the weight in the loss of one row's ELBO, for one draw
+    further: set[Node] = field(default_factory=set)  # terms that turned out to be no part of the ELBO
 
     def weigh(self, posterior: Posterior, weight: Array, is_alone: bool) -> None:
         """`weight` is the KL's for each of the posterior's entries, in a loss."""
@@ -55,12 +57,22 @@ class Balance:
             self.may_advise = False
         for scored in sorted(posterior.scored, key=lambda scored: scored.is_scale_free):
             sizes = posterior.sizes(scored)
+            if self._is_a_side_task(scored, posterior, np.abs(weight), sizes):
+                self.further.update(scored.table.piece.terms)
+                continue
             if scored.is_scale_free and self.declared.beta:
                 ratio = self._against_error(scored, np.abs(weight), sizes)
             else:
                 ratio = self._against_density(scored, np.abs(weight), sizes)
             if self.kl_weight is None or not close(ratio, self.declared.beta):
                 self.kl_weight = sign * float(f"{ratio:.6g}")
+
+    def _is_a_side_task(self, scored: Scored, posterior: Posterior, weight: Array, sizes: Sizes) -> bool:
+        """Smaller data from elsewhere, such as a label, that is scored at a weight which someone chose."""
+        kl_weight, unit, beta = common(weight), common(np.abs(scored.weight)), self.declared.beta
+        if posterior.is_main(scored) or scored.is_scale_free or not (kl_weight and unit and beta):
+            return False
+        return not close(kl_weight / unit, beta) and not explain(kl_weight / unit / beta, kl_weight / beta, sizes)
 
     def _against_density(self, scored: Scored, weight: Array, sizes: Sizes) -> float:
         kl_weight, unit = common(weight), common(np.abs(scored.weight))
@@ -173,7 +185,7 @@ def judge_balance(
     scored = {id(each): each for posterior in posteriors for each in posterior.scored}.values()
     signs = {float(np.sign(each.weight[0])) for each in scored}
     has_one_ratio = common(weight) is not None and len({f"{each.weight[0]:.4g}" for each in scored}) == 1
-    rows, draws = posteriors[0].rows, posteriors[0].draws
+    rows, draws = posteriors[0].rows, posteriors[0].draws * posteriors[0].repeats
     balance = Balance(declared, finding, may_advise=is_kl_right and has_one_ratio, copies=rows * draws)
     if len(signs) > 1:
         raise Unmodelled("one part of the likelihood is raised while another is lowered")
@@ -181,10 +193,13 @@ def judge_balance(
     finding.conventions["objective"] = "loss" if sign > 0 else "elbo"
     weighed = set()
     for posterior in posteriors:
-        own = sign * weight[posterior.entries]
+        own = sign * weight[posterior.entries] / posterior.repeats
         likeness = (f"{own.sum():.4g}", len(own), *{f"{each.weight.sum():.4g}" for each in posterior.scored})
         if likeness not in weighed:  # as the steps of a sequence are alike
             weighed.add(likeness)
             balance.weigh(posterior, own, is_alone=len(posteriors) == 1)
+        if posterior.repeats > 1 and finding.faults:
+            finding.faults.clear()
+            raise Unmodelled(f"the data is scored {posterior.repeats} times for each draw, and these are not averaged")
     balance.describe(rows, draws)
     return balance

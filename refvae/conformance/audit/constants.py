@@ -39,7 +39,7 @@ def state_offset(
     """Say how far the objective is from the ELBO, if that is one number that is known."""
     is_known = all(scored.match and common(scored.weight) for scored in likelihood.scored)
     is_surrogate = findings["balance"].conventions.get("pool") == "surrogate"
-    if not is_known or not balance.unit or kl.has_free_bits or is_surrogate:
+    if not is_known or not balance.unit or balance.further or kl.has_free_bits or is_surrogate:
         return
     per_row = -np.sign(likelihood.scored[0].weight[0]) / (balance.unit * balance.copies)
     excess = likelihood.normaliser + sum(_excess(scored, balance.unit) for scored in likelihood.scored)

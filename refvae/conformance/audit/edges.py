@@ -55,7 +55,10 @@ def likelihood_edges(match: Match, terms: list[Node], loss: WeightedSum, finding
     is_finite, is_zero = np.isfinite(at_edges), np.array(edges)[edge_of_entry] == 0
     troubles = {
         "kink-at-zero": (is_off & is_zero, "the slope is wrong, as when max and abs build the loss,"),
-        "log-clamped": (is_off & is_finite & ~is_zero, "the likelihood's gradient is lost to a clamp, a guard or rounding"),
+        "log-clamped": (
+            is_off & is_finite & ~is_zero,
+            "the likelihood's gradient is lost to a clamp, a guard or rounding",
+        ),
         "overflow": (~is_finite & (weight != 0), "the likelihood's gradient is not finite"),
     }
     for limit, (is_troubled, text) in troubles.items():

@@ -68,14 +68,18 @@ class Node:
     backward: Callable[[], Backward | None] | None = None  # of a CUSTOM node; None if it cannot be followed
     hooks: list[Callable[[], Backward | None]] = field(default_factory=list)  # each changes this node's gradient
     is_trusted: bool = False  # a STOP or CUSTOM node inside one of the framework's own functions, such as softmax
+    is_buffer: bool = False  # a GIVEN node that the model keeps from step to step
     fixed_seed: Place | None = None  # of a draw whose seed is a number written in the step
     order: int = field(default_factory=_ORDER.__next__)
     live: bool = field(init=False)  # whether it changes with the parameters
+    trains: bool = field(init=False)  # whether a gradient from it gets to a parameter
     could_be_weights: bool = field(init=False)  # made of parameters or stored arrays, and of no layer's output
 
     def __post_init__(self) -> None:
         live_inputs = [] if self.kind in DRAWS else self.live_inputs
         self.live = self.kind in CUTS or bool(live_inputs)
+        passes_gradient = self.floating and self.kind is not Kind.STOP
+        self.trains = self.kind is Kind.PARAMETER or (passes_gradient and any(node.trains for node in live_inputs))
         weights = [node for node in self.inputs if node.could_be_weights]
         is_made_of_weights = bool(weights) and all(node.could_be_weights for node in live_inputs)
         is_stored = self.kind in (Kind.PARAMETER, Kind.GIVEN)

@@ -8,7 +8,7 @@ import numpy as np
 from refvae.conformance.audit.balance import Balance, Declared, common, judge_balance
 from refvae.conformance.audit.constants import state_offset
 from refvae.conformance.audit.finding import Finding
-from refvae.conformance.audit.graph import Kind, Node, Recording, cuts, walk
+from refvae.conformance.audit.graph import Node, Recording, cuts
 from refvae.conformance.audit.kl import Kl, judge_kl
 from refvae.conformance.audit.kl_search import RightKl, WrongKl
 from refvae.conformance.audit.likelihood import Likelihood, judge_likelihood
@@ -127,7 +127,9 @@ class Audit:
             finding.fail("kl-weighted", f"the KL leaves out {left_out} of the {len(kl.weight)} entries of z")
 
     def _judge_pool(self, pool: Pool, posterior: Posterior, balance: Balance, finding: Finding) -> None:
-        check_axis(pool, posterior.sampler, posterior.rows, posterior.draws, finding)
+        if posterior.repeats > 1:
+            self.findings["sample"].fail("noise-shared", f"{posterior.repeats} log weights are made from one draw")
+        check_axis(pool, posterior.sampler, posterior.rows, posterior.draws * posterior.repeats, finding)
         entries = sum(len(scored.table.x) for scored in self.likelihood.scored) / pool.log_weights.size
         if pool.size > 1:
             check_log_weights(pool, balance.unit or 1.0, entries, finding)
@@ -148,6 +150,7 @@ class Audit:
             scored = set(self.step.outputs(roles.scoring))
             judged.update(roles.scoring, (term for term in roles.rest if set(self.step.outputs([term])) <= scored))
         judged.update(self.kl.found.terms if self.kl and self.kl.found else roles.latent)
+        judged -= self.balance.further if self.balance else set()
         weights = self.whole.weights | self.loss.weights
         return [term for term, weight in weights.items() if term not in judged and weight.any()]
 
@@ -165,8 +168,7 @@ class Audit:
 
 @np.errstate(all="ignore")
 def judge(recording: Recording, declared: Declared, strict: bool) -> AuditReport:
-    trained = walk([recording.loss], lambda node: node.kind is Kind.STOP)
-    if not any(node.kind is Kind.PARAMETER for node in trained):
+    if not recording.loss.trains:
         return no_vae("no gradient gets from this loss to a parameter: it is detached, or every layer is frozen")
     try:
         audit = Audit(Step(recording), declared)

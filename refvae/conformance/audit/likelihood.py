@@ -74,7 +74,8 @@ def _pieces(terms: list[Node], loss: WeightedSum, probes: Probes) -> list[Piece]
     """The terms, with each array that they might be scoring."""
     weights = {term: loss.weights[term] for term in terms}
     kind = Labels if terms[0].kind is Kind.PICK else Piece
-    return [kind(loss.step, weights, target, probes) for target in targets(terms, loss.step)]
+    pieces = [kind(loss.step, weights, target, probes) for target in targets(terms, loss.step)]
+    return sorted(pieces, key=lambda piece: not piece.is_entry_by_entry)
 
 
 def _first_match(pieces: list[Piece]) -> list[Match] | None:
@@ -93,7 +94,7 @@ def _main_groups(loss: WeightedSum) -> list[list[Node]]:
     terms = [term for term in loss.roles.scoring if loss.weights[term].any()]
     groups = [group for group in _groups(terms, step) if next(targets(group, step), None)]
     data = [next(targets(group, step)).x for group in groups]
-    is_input = [not step.before_layers.isdisjoint(step.data[x]) for x in data]
+    is_input = [not step.encoded.isdisjoint(step.data[x]) for x in data]
     largest = max(data, key=lambda x: x.size, default=None)
     kept = []
     for group, x, was_read in zip(groups, data, is_input, strict=True):

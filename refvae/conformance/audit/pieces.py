@@ -71,6 +71,13 @@ class Piece:
         """The data of each cell."""
         return self.aligned(self._recorded)
 
+    @property
+    def is_entry_by_entry(self) -> bool:
+        try:
+            return self.x.shape == self.terms[0].shape
+        except Unmodelled:
+            return False
+
     @cached_property
     def unit(self) -> Array:
         """Each cell's weight in the loss, without its sign. It is 0 for a cell that a mask leaves out."""

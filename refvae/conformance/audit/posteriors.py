@@ -36,20 +36,38 @@ class Posterior:
         return fitting[0] if fitting else math.prod(leading[:1])
 
     @cached_property
-    def draws(self) -> int:
-        """How many times each entry of the data is scored. That has to be once for each draw."""
+    def _times_scored(self) -> int:
+        """How many times each entry of the data is scored."""
         x = self.scored[0].table.piece.target.x
         pieces = {scored.table.piece for scored in self.scored}
         alike = [piece for piece in pieces if same_data(piece.target.x, self.step) is same_data(x, self.step)]
-        times = max(sum(piece.terms[0].size for piece in alike) // min(x.size, batch_of(x, self.step).size), 1)
-        is_encoded_each_time = self._drawn == 1 and self.rows * times in self.sampler.leading_sizes
-        if times != self._drawn and not is_encoded_each_time:
+        return max(sum(piece.terms[0].size for piece in alike) // min(x.size, batch_of(x, self.step).size), 1)
+
+    @cached_property
+    def draws(self) -> int:
+        """Of each row. A row that is encoded several times has a posterior for each."""
+        times = self._times_scored
+        if self._drawn == 1 and self.rows * times in self.sampler.leading_sizes:
+            return times
+        if times % self._drawn:
             raise Unmodelled(f"a row has {self._drawn} draws of z, but its data is scored {times} times")
-        return times
+        return self._drawn
+
+    @property
+    def repeats(self) -> int:
+        """How many times the data is scored for each draw."""
+        return self._times_scored // self.draws
 
     @property
     def _drawn(self) -> int:
         return int(self.sampler.draws_each[self.entries].max())
+
+    def is_main(self, scored: Scored) -> bool:
+        """Whether it scores the largest array of data, or a part of it."""
+        origins = [origin for each in self.scored for origin in self.step.data[each.table.piece.target.x]]
+        return (
+            max(origins, key=lambda origin: (origin.size, origin.order)) in self.step.data[scored.table.piece.target.x]
+        )
 
     def _row_axes(self, shape: tuple[int, ...], entries: float) -> list[int]:
         """The axes that are left when those of the rows and the draws are taken away."""
@@ -62,7 +80,7 @@ class Posterior:
         table, piece = scored.table, scored.table.piece
         every_piece = sum(len(other.table.x) for other in self.scored)
         counts = [len(table.x), table.events, math.prod(piece.shape), every_piece]
-        data = [count / (self.rows * self.draws) for count in counts]
+        data = [count / (self.rows * self._times_scored) for count in counts]
         data += [count / self.rows for count in counts[:2]] if len(self.zs) > 1 else []  # draws made in a loop
         shapes = (piece.shape, batch_of(piece.target.x, self.step).shape)
         data_axes = max((self._row_axes(shape, data[2]) for shape in shapes), key=len)

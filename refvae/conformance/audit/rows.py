@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from refvae.conformance.audit.graph import Kind, Node, between_layers, following, history
+from refvae.conformance.audit.graph import Kind, Node, between_layers, following, history, in_order
 from refvae.conformance.audit.pieces import Piece
 from refvae.conformance.audit.replay import Point, Unmodelled
 from refvae.conformance.audit.step import Step
@@ -16,7 +16,7 @@ NO_ROW = -1
 def batch_of(x: Node, step: Step) -> Node:
     """The array that x is a rearrangement of; no earlier than the one that the encoder was given."""
     while x.kind in (Kind.MOVE, Kind.PICK) and x not in step.before_layers:
-        earlier = [node for node in (x.inputs[:1] if x.kind is Kind.PICK else x.inputs) if step.data.get(node)]
+        earlier = in_order(node for node in (x.inputs[:1] if x.kind is Kind.PICK else x.inputs) if step.data.get(node))
         if len(earlier) != 1 or not earlier[0].shape:
             break
         x = earlier[0]

@@ -90,6 +90,8 @@ def _check_noise(sampler: Sampler, step: Step, finding: Finding) -> None:
             _check_given_noise(sampler.replay.value(draw), finding)
         elif draw.kind is Kind.UNIFORM and not sampler.through_normal_cdf:
             finding.fail("noise-uniform", UNIFORM, draw.place)
+        if draw.is_buffer:
+            finding.fail("noise-reused", "the noise is a buffer of the model that the step does not draw again")
         if draw.fixed_seed and _belongs_to_the_step(draw, sampler, step):
             text = "the step seeds its noise with a fixed number, so every step draws the same"
             finding.fail("noise-reused", text, draw.fixed_seed)
@@ -153,7 +155,9 @@ def _check_gradient(sampler: Sampler, step: Step, outputs: list[Node], finding: 
         return
     upstreams = {end: sampler.replay.rng.normal(size=end.shape) for end in ends}
     at = sampler.ordinary | sampler.noise(sampler.random_noise())
-    own_entries, true_entries = (step.replay.gradients(upstreams, at, sampler.heads, flow)[1] for flow in (step.own, Flow.TRUE))
+    own_entries, true_entries = (
+        step.replay.gradients(upstreams, at, sampler.heads, flow)[1] for flow in (step.own, Flow.TRUE)
+    )
     if agree(own_entries, true_entries):
         return
     lost = (own_entries == 0) & (true_entries != 0)

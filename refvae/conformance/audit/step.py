@@ -52,6 +52,11 @@ class Step:
         return set(history(*self.layers))
 
     @cached_property
+    def encoded(self) -> set[Node]:
+        """All that the encoder was given; without a sample, all that any network was."""
+        return set(history(*self.heads)) if self.heads else self.before_layers
+
+    @cached_property
     def data(self) -> dict[Node, frozenset[Node]]:
         """For each node that nothing learned leads to, the arrays of data that it was made from.
 

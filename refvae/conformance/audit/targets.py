@@ -27,7 +27,7 @@ def targets(terms: list[Node], step: Step) -> Iterator[Target]:
     joints = in_order(each for node in path if node.live and not node.is_source for each in node.inputs)
     joints = [joint for joint in joints if step.data.get(joint)]
     origins = [node for node in path if node.is_source and step.data.get(node)]
-    for origin in sorted(origins, key=lambda node: (node not in step.before_layers, -node.size))[:3]:
+    for origin in sorted(origins, key=lambda node: (node not in step.encoded, -node.size))[:3]:
         derived = following([origin], [node for node in path if not node.is_source])
         sums = [node for node in derived if node.kind is Kind.SUM]
         masks = [node for node in derived if node.dtype == "bool" and node is not origin]

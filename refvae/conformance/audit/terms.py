@@ -32,17 +32,21 @@ class Splitter:
         if node.kind in LINEAR:
             return True
         if node.kind is Kind.ADD:
-            outputs = [set(step.outputs([argument])) for argument in live]
-            are_apart = len(live) > 1 and set.isdisjoint(*outputs[:2]) and not self._compares(node)
-            return are_apart or not self.reduced.isdisjoint(live)
+            return not self.reduced.isdisjoint(live) or (len(live) > 1 and self._are_apart(*live))
         is_first = live == [node.inputs[0]]
         if (node.kind is Kind.PRODUCT and len(live) == 1) or (node.kind in (Kind.QUOTIENT, Kind.PICK) and is_first):
             return self._is_weighted(node, live[0])
         return False
 
-    def _compares(self, node: Node) -> bool:
-        """Whether both sides of a sum score the same data, and so belong together."""
-        return all(self.step.reads[argument].operand for argument in node.live_inputs)
+    def _are_apart(self, first: Node, second: Node) -> bool:
+        """Whether the two sides of a sum are no parts of one density."""
+        step = self.step
+        scores_data = [bool(step.reads[side].operand) for side in (first, second)]
+        if all(scores_data):
+            return False
+        other = second if scores_data[0] else first
+        is_kl_beside_likelihood = any(scores_data) and step.reads_heads(other) and not step.decoded(other)
+        return is_kl_beside_likelihood or set(step.outputs([first])).isdisjoint(step.outputs([second]))
 
     def _is_weighted(self, node: Node, operand: Node) -> bool:
         """Whether data among the other inputs is a weight or a mask, and not what the operand scores."""
@@ -111,7 +115,7 @@ def roles_of(terms: Sequence[Node], step: Step) -> Roles:
 
 
 def _reads_input(term: Node, step: Step) -> bool:
-    return not step.before_layers.isdisjoint(step.reads[term].data)
+    return not step.encoded.isdisjoint(step.reads[term].data)
 
 
 class WeightedSum:

@@ -48,6 +48,7 @@ def domains(data: Array) -> Iterator[Domain]:
     if low >= 0:
         x = np.exp(2 * np.sinh(t[::2] / 2.5))
         yield Domain("the positive numbers", x, x * np.cosh(t[::2] / 2.5) * 1.6 * step, False)
+        yield Domain("the positive numbers", x, np.cosh(t[::2] / 2.5) * 1.6 * step, False)  # dx / x, for a deviance
         if high <= 1:
             yield Domain("[0, 1]", x / (1 + x), x / (1 + x) ** 2 * np.cosh(t[::2] / 2.5) * 1.6 * step, False)
 
@@ -65,6 +66,18 @@ def _change(scores: Array, domain: Domain, factor: float) -> float:
         return np.nan
     moved = np.nan_to_num(np.abs(scores[1] - scores[0]) * shares[0]).sum(0)[is_settled]
     return float(np.abs(factor * np.diff(log_total, axis=0))[0, is_settled].mean() / moved.mean())
+
+
+def _some_base_measure_helps(scores: Array) -> bool:
+    """Whether a term in the data alone could make the totals equal: whether Σ h(x) e^−score = 1 for some h ≥ 0."""
+    from scipy.optimize import nnls
+
+    for factor in (1, -1, 2, -2):
+        masses = np.nan_to_num(np.exp(-scores / factor), posinf=0).transpose(0, 2, 1).reshape(-1, scores.shape[1])
+        masses /= masses.max(0) + 1e-300
+        if nnls(masses, np.ones(len(masses)), maxiter=10**4)[1] < CONSTANT * len(masses) ** 0.5:
+            return True
+    return False
 
 
 def total_over_x(piece: Piece) -> Totals:
@@ -85,7 +98,10 @@ def total_over_x(piece: Piece) -> Totals:
         if usual:
             return Totals(domain.name, usual[0], is_scale_free=len(usual) > 1)
         if not np.isnan(list(changes.values())).all():
-            varying.append((domain.name, np.nanmin(list(changes.values()))))
+            change = (
+                0.0 if len(domain.x) > 2 and _some_base_measure_helps(scores) else np.nanmin(list(changes.values()))
+            )
+            varying.append((domain.name, change))
     if varying and min(change for _, change in varying) > VARIES:
         return Totals(varying[0][0], None)
     raise Unmodelled("it is no shipped density, and its total over the data could not be found")

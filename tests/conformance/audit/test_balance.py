@@ -228,3 +228,38 @@ def test_draws_and_data_repeated_in_different_orders():
     assert_passes(refvae.audit(loss, *net_and_data(), lambda x: x.repeat(DRAWS, 1)))
     report = refvae.audit(loss, *net_and_data(), lambda x: x.repeat_interleave(DRAWS, 0))
     assert_fails(report, "likelihood", "rows-mixed")
+
+
+def test_a_kl_that_is_clamped_to_a_constant():
+    assert_fails(audit(kl=lambda m, v, z: kl_entries(m, v).sum().clamp(0, 0)), "balance", "kl-weighted")
+
+
+def test_weights_that_underflow_at_the_size_of_the_data():
+    x, heads, out = torch.rand(ROWS, 784).round(), torch.nn.Linear(784, 2 * LATENTS), torch.nn.Linear(LATENTS, 784)
+
+    def loss():
+        m, v = heads(x).chunk(2, 1)
+        z = draw(m.expand(DRAWS, -1, -1), v)
+        log_weights = (log_prior(z) - log_normal(z, m, v)).sum(2) - bce(out(z), x.expand(DRAWS, -1, -1), "none").sum(2)
+        return -log_weights.exp().mean(0).log().mean()
+
+    assert_fails(refvae.audit(loss), "balance", "overflow")
+
+
+@pytest.mark.parametrize(("cause", "axes"), [("kl-averaged", (2, 3)), ("kl-averaged", (1,))])
+def test_spatial_latents_averaged_over_some_axes(cause, axes):
+    x, heads, out = torch.rand(5, 1, 14, 14), torch.nn.Conv2d(1, 6, 2, 2), torch.nn.ConvTranspose2d(3, 1, 2, 2)
+
+    def loss():
+        m, v = heads(x).chunk(2, 1)
+        return F.mse_loss(out(draw(m, v)), x, reduction="sum") + kl_entries(m, v).mean(axes).sum()
+
+    assert_fails(refvae.audit(loss), "balance", cause)
+
+
+def test_one_draw_that_is_scored_several_times():
+    def error(o, x):
+        return bce(torch.cat([o] * DRAWS), torch.cat([x] * DRAWS))
+
+    assert_passes(audit(error=lambda o, x: error(o, x) / DRAWS))
+    assert_unchecked(audit(error=error), "balance")

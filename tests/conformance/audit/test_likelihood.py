@@ -67,6 +67,7 @@ RIGHT = [
     ("categorical", "one-hot", lambda o, x: -D.Categorical(logits=o).log_prob(x.argmax(1)).sum()),
     ("categorical", "one-hot", lambda o, x: (o.logsumexp(1) - o[torch.arange(ROWS), x.argmax(1)]).sum()),
     ("multinomial", "counts", lambda o, x: -(x * (o.softmax(1) + 1e-10).log()).sum()),
+    (OTHER, "grey", lambda o, x: (x / o.exp() - (x / o.exp()).log() - 1).sum()),
     (OTHER, "real", lambda o, x: F.smooth_l1_loss(o, x, reduction="sum")),
     ("Bernoulli, Gaussian", "bits", lambda o, x: bce(o[:, :9], x[:, :9]) + ((o - x)[:, 9:] ** 2).sum()),
     (

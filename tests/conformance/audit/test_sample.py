@@ -177,3 +177,14 @@ def test_a_seed_set_by_a_wrapper_is_no_fault():
     report = refvae.audit(wrapper, *net_and_data())
     assert_passes(report)
     assert "noise-reused" in report.unseen
+
+
+def test_noise_that_the_model_keeps():
+    def loss(net, x):
+        m, v = net.encode(x)
+        return bce(net.decode(m + (v / 2).exp() * net.eps), x) + kl_entries(m, v).sum()
+
+    net, x = net_and_data()
+    net.register_buffer("eps", torch.randn(ROWS, LATENTS))
+    assert_fails(refvae.audit(loss, net, x), "sample", "noise-reused")
+    assert_passes(refvae.audit(lambda: net.eps.normal_() is None or loss(net, x)))
