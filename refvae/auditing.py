@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from refvae.conformance.audit.balance import Declared
+from refvae.conformance.audit.balance.balance import Declared
 from refvae.conformance.audit.judge import judge
-from refvae.conformance.audit.replay import Unmodelled
 from refvae.conformance.audit.report import AuditReport, no_vae
+from refvae.conformance.audit.step.replay import Unmodelled
 from refvae.errors import InputError
 from refvae.inputs import choose, positive
 

@@ -2,12 +2,15 @@
 
 A ```python block runs, in order with the page's others, from an empty folder; a ```text block straight after it is
 its output. After a line <!-- source: PATH --> a block is instead a quotation, in which a line `...` marks a gap.
+After a line <!-- script: NAME --> it is saved under that name, and the output is that of `refvae audit NAME`.
 """
 
 import ast
 import contextlib
 import io
 import re
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -15,7 +18,9 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("notes/**/*.md"))]
-BLOCK = re.compile(r"(?:<!-- source: (\S+) -->\n)?^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.S | re.M)
+BLOCK = re.compile(
+    r"(?:<!-- (source|script): (\S+) -->\n)?^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.S | re.M
+)
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
@@ -25,8 +30,13 @@ def squeezed(text):
 
 def run_page(text):
     namespace = {"__name__": "page"}
-    for source, code, shown in BLOCK.findall(text):
-        if source:
+    for role, source, code, shown in BLOCK.findall(text):
+        if role == "script":
+            Path(source).write_text(code, "utf-8")
+            done = subprocess.run([sys.executable, "-m", "refvae", "audit", source], capture_output=True, text=True)
+            assert done.stdout == shown, done.stderr
+            continue
+        if role == "source":
             rest = squeezed((ROOT / source).read_text("utf-8"))
             for passage in re.split(r"^\.\.\.$", squeezed(code), flags=re.M):
                 assert passage.strip() in rest, f"not in {source}:\n{passage}"

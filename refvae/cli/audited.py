@@ -20,9 +20,9 @@ from unittest.mock import patch
 
 from refvae.cli.output import BAD_INPUT, say
 from refvae.cli.processes import kill_all
-from refvae.conformance.audit.balance import Declared
-from refvae.conformance.audit.graph import Recording
+from refvae.conformance.audit.balance.balance import Declared
 from refvae.conformance.audit.judge import judge
+from refvae.conformance.audit.step.graph import Recording
 
 OTHER_FRAMEWORKS = ("jax", "tensorflow")
 

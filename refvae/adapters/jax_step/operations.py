@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from refvae.adapters.frames import is_users
-from refvae.conformance.audit.graph import Kind, Node
+from refvae.conformance.audit.step.graph import Kind, Node
 from refvae.layout import Array
 
 NAMES = {

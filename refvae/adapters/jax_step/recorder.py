@@ -13,8 +13,8 @@ from jax.extend.core import Literal
 
 from refvae.adapters.frames import is_users, written_seed
 from refvae.adapters.jax_step.operations import DRAWN, Jax, bind, is_jaxs_own, kind_of, rerun
-from refvae.conformance.audit.graph import Backward, Graph, Kind, Node, Place, Recording, history, walk
-from refvae.conformance.audit.replay import Unmodelled
+from refvae.conformance.audit.step.graph import Backward, Graph, Kind, Node, Place, Recording, history, walk
+from refvae.conformance.audit.step.replay import Unmodelled
 from refvae.errors import InputError
 
 LONGEST_LOOP = 1000  # a longer scan is taken as one layer

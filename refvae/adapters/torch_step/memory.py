@@ -7,7 +7,7 @@ from weakref import WeakSet, WeakValueDictionary
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from refvae.conformance.audit.graph import Backward, Kind, Node
+from refvae.conformance.audit.step.graph import Backward, Kind, Node
 
 
 class Window(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from refvae.conformance.audit.graph import Kind, Node
+from refvae.conformance.audit.step.graph import Kind, Node
 from refvae.layout import Array
 
 aten = torch.ops.aten
@@ -117,7 +117,9 @@ class Torch:
 
     def array(self, value: Any, node: Node, widen: bool) -> torch.Tensor:
         dtype = torch.float64 if widen and node.floating else getattr(torch, node.dtype)
-        tensor = value.detach() if torch.is_tensor(value) else torch.from_numpy(np.require(value, requirements="CW"))
+        tensor = (
+            value.detach() if torch.is_tensor(value) else torch.from_numpy(np.require(value, requirements=["C", "W"]))
+        )
         return tensor.to("cpu", dtype).expand(node.shape)
 
     def numbers(self, array: torch.Tensor) -> Array:

@@ -13,7 +13,7 @@ from refvae.adapters.torch_step.memory import Tensors
 from refvae.adapters.torch_step.names import Names
 from refvae.adapters.torch_step.operations import Input, Operation, describe, rerun
 from refvae.adapters.torch_step.plain_steps import plain_steps, shift_and_scale
-from refvae.conformance.audit.graph import DRAWS, Graph, Kind, Node, Place, walk
+from refvae.conformance.audit.step.graph import DRAWS, Graph, Kind, Node, Place, walk
 
 COPIES = {Kind.STOP, Kind.MOVE}
 

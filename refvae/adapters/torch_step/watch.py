@@ -12,7 +12,7 @@ import torch
 from refvae.adapters.frames import frames, here
 from refvae.adapters.torch_step.operations import Torch
 from refvae.adapters.torch_step.recorder import Recorder, node_like
-from refvae.conformance.audit.graph import Backward, Kind, Node, Recording, history
+from refvae.conformance.audit.step.graph import Backward, Kind, Node, Recording, history
 from refvae.errors import InputError
 
 FUNCTION = torch.autograd.function._SingleLevelFunction  # every autograd.Function is applied through it
@@ -114,7 +114,7 @@ def watching(at_backward: Callable[[Recording], NoReturn]) -> Iterator[Recorder]
         stack.enter_context(patch.object(FUNCTION, "apply", classmethod(partial(_apply_function, recorder))))
         stack.enter_context(patch.object(torch.Tensor, "register_hook", noting_hook))
         stack.enter_context(patch.object(torch.autograd, "_engine_run_backward", backward))
-        stack.enter_context(torch.jit.optimized_execution(False))  # or a script would run without autograd
+        stack.enter_context(torch.jit._fuser.optimized_execution(False))  # or a script would run without autograd
         stack.enter_context(recorder)
         yield recorder
 

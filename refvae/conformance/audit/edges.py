@@ -6,13 +6,13 @@ Each entry of a head is given one of the edges, so that one run tries them all, 
 import numpy as np
 
 from refvae.conformance.audit.finding import Finding
-from refvae.conformance.audit.graph import Kind, Node, between_layers, cuts
-from refvae.conformance.audit.kl_search import RightKl
-from refvae.conformance.audit.matching import Match
-from refvae.conformance.audit.replay import Flow, Point, flat, overrides_gradient, unflat
-from refvae.conformance.audit.sample import last_copy
-from refvae.conformance.audit.sampler import LINKS, Link, Sampler
-from refvae.conformance.audit.terms import WeightedSum
+from refvae.conformance.audit.latents.kl_search import RightKl
+from refvae.conformance.audit.latents.sample import last_copy
+from refvae.conformance.audit.latents.sampler import LINKS, Link, Sampler
+from refvae.conformance.audit.likelihood.matching import Match
+from refvae.conformance.audit.step.graph import Kind, Node, between_layers, cuts
+from refvae.conformance.audit.step.replay import Flow, Point, flat, overrides_gradient, unflat
+from refvae.conformance.audit.step.terms import WeightedSum
 from refvae.layout import Array
 
 LOG_VAR_EDGES = (5, -5, 10, -10, -15, 21, -31, 40, -60)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from refvae.conformance.audit.graph import Place
+from refvae.conformance.audit.step.graph import Place
 
 Status = Literal["pass", "fail", "unchecked"]
 

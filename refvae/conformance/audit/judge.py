@@ -5,15 +5,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from refvae.conformance.audit.balance import Balance, Declared, common, judge_balance
-from refvae.conformance.audit.constants import state_offset
-from refvae.conformance.audit.finding import Finding
-from refvae.conformance.audit.graph import Node, Recording, cuts
-from refvae.conformance.audit.kl import Kl, judge_kl
-from refvae.conformance.audit.kl_search import RightKl, WrongKl
-from refvae.conformance.audit.likelihood import Likelihood, judge_likelihood
-from refvae.conformance.audit.no_noise import judge_missing_sample
-from refvae.conformance.audit.pool import (
+from refvae.conformance.audit.balance.balance import Balance, Declared, common, judge_balance
+from refvae.conformance.audit.balance.constants import state_offset
+from refvae.conformance.audit.balance.pool import (
     NO_BOUND,
     Pool,
     check_axis,
@@ -22,13 +16,20 @@ from refvae.conformance.audit.pool import (
     find_log_weights,
     measure_pool,
 )
-from refvae.conformance.audit.posteriors import Posterior, find_posteriors
-from refvae.conformance.audit.replay import Flow, Unmodelled
+from refvae.conformance.audit.balance.posteriors import Posterior, find_posteriors
+from refvae.conformance.audit.finding import Finding
+from refvae.conformance.audit.latents.draws import gaussian_sampler
+from refvae.conformance.audit.latents.kl import Kl, judge_kl
+from refvae.conformance.audit.latents.kl_search import RightKl, WrongKl
+from refvae.conformance.audit.latents.no_noise import judge_missing_sample
+from refvae.conformance.audit.latents.sample import judge_sample
+from refvae.conformance.audit.latents.sampler import Sampler
+from refvae.conformance.audit.likelihood.likelihood import Likelihood, judge_likelihood
 from refvae.conformance.audit.report import PARTS, AuditReport, no_vae, write_report
-from refvae.conformance.audit.sample import gaussian_sampler, judge_sample
-from refvae.conformance.audit.sampler import Sampler
-from refvae.conformance.audit.step import Step
-from refvae.conformance.audit.terms import Splitter, WeightedSum
+from refvae.conformance.audit.step.graph import Node, Recording, cuts
+from refvae.conformance.audit.step.replay import Flow, Unmodelled
+from refvae.conformance.audit.step.step import Step
+from refvae.conformance.audit.step.terms import Splitter, WeightedSum
 
 NO_SAMPLE = "no sample z = μ + σ ε and no Gaussian KL lead to this loss, so it does not look like a VAE's"
 MEAN_OF_LOGS = "the log weights are averaged, which gives the plain ELBO; the bound is their log-mean-exp"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from refvae.conformance.audit.finding import Finding, Status
-from refvae.conformance.audit.graph import Place
+from refvae.conformance.audit.step.graph import Place
 from refvae.report import Report, Verdict
 
 PARTS = ("sample", "kl", "likelihood", "balance")

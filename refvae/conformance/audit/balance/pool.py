@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from refvae.conformance.audit.finding import Finding
-from refvae.conformance.audit.gradients import agree, multiple
-from refvae.conformance.audit.graph import Node, between_layers, cuts
-from refvae.conformance.audit.replay import Flow, Point, Unmodelled, flat
-from refvae.conformance.audit.sampler import Sampler
-from refvae.conformance.audit.terms import WeightedSum, roles_of
+from refvae.conformance.audit.latents.sampler import Sampler
+from refvae.conformance.audit.step.gradients import agree, multiple
+from refvae.conformance.audit.step.graph import Node, between_layers, cuts
+from refvae.conformance.audit.step.replay import Flow, Point, Unmodelled, flat
+from refvae.conformance.audit.step.terms import WeightedSum, roles_of
 from refvae.layout import Array
 from refvae.special import log_sum_exp
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refvae.conformance.audit.graph import Kind, Node, cuts, in_order
-from refvae.conformance.audit.noise import Sample
-from refvae.conformance.audit.replay import Point, Replay, flat, unflat
+from refvae.conformance.audit.step.graph import Kind, Node, cuts, in_order
+from refvae.conformance.audit.step.noise import Sample
+from refvae.conformance.audit.step.replay import Point, Replay, flat, unflat
 from refvae.distributions.logistic import Uniform
 from refvae.layout import Array
 from refvae.special import softplus

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
-from refvae.conformance.audit.graph import (
+from refvae.conformance.audit.step.graph import (
     CUTS,
     DRAWS,
     Kind,
@@ -16,8 +16,8 @@ from refvae.conformance.audit.graph import (
     history,
     in_order,
 )
-from refvae.conformance.audit.noise import find_samples, other_latents
-from refvae.conformance.audit.replay import Flow, Replay
+from refvae.conformance.audit.step.noise import find_samples, other_latents
+from refvae.conformance.audit.step.replay import Flow, Replay
 
 
 class Reads(NamedTuple):

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from refvae.conformance.audit.balance.posteriors import Posterior
+from refvae.conformance.audit.balance.sizes import Sizes, close, explain
 from refvae.conformance.audit.finding import Finding
-from refvae.conformance.audit.forms import GAUSSIAN
-from refvae.conformance.audit.graph import Node
-from refvae.conformance.audit.likelihood import Scored
-from refvae.conformance.audit.posteriors import Posterior
-from refvae.conformance.audit.replay import Unmodelled
-from refvae.conformance.audit.sizes import Sizes, close, explain
+from refvae.conformance.audit.likelihood.forms import GAUSSIAN
+from refvae.conformance.audit.likelihood.likelihood import Scored
+from refvae.conformance.audit.likelihood.matching import Match
+from refvae.conformance.audit.step.graph import Node
+from refvae.conformance.audit.step.replay import Unmodelled
 from refvae.layout import Array
 
 
@@ -28,6 +29,29 @@ def common(weights: Array) -> float | None:
     if not counting.size or np.ptp(counting) > 2e-3 * np.abs(counting).max():
         return None
     return float(counting.mean())
+
+
+class Error:
+    """A squared or absolute error, against a KL of this weight."""
+
+    def __init__(self, match: Match, kl_weight: float) -> None:
+        self.match, self.is_squared = match, match.form is GAUSSIAN
+        self.written = np.exp(match.heads(0)[match.form.scale_head or ""][:, 0])  # the variance, or Laplace's b
+        self.scales = self.written * kl_weight / np.abs(match.weight)  # those at which the KL's weight is 1
+        self.scale = float(self.scales.mean())
+
+    def described(self, beta: float) -> str:
+        name = "variance" if self.is_squared else "Laplace scale"
+        amount = f"{'' if common(self.scales) else 'about '}{self.scale / beta:.4g}"
+        return f"an ELBO for a decoder {name} of {amount}; the data's variance is {self.match.table.x.var():.3g}"
+
+    def usual_ratios(self) -> list[float]:
+        """The KL's weight at each scale that the author may have had in mind: the code's own, or a factor of 1 or ½."""
+        if not common(self.scales):
+            return []
+        if np.abs(self.match.excess(0)).max() < 1e-4:  # the code has the normaliser of one scale
+            return [self.scale / float(self.written.mean())]
+        return [2 * self.scale, self.scale] if self.is_squared else [self.scale]
 
 
 @dataclass
@@ -78,7 +102,7 @@ class Balance:
         kl_weight, unit = common(weight), common(np.abs(scored.weight))
         ratio = kl_weight / unit if kl_weight and unit else self._row_by_row(scored, weight, sizes.rows)
         if not math.isclose(ratio, self.declared.beta, rel_tol=1e-3):
-            self._blame(ratio, self.declared.beta, kl_weight or 0, sizes)
+            self._blame(ratio, kl_weight or 0, sizes)
         self.unit = self.unit or unit
         return ratio
 
@@ -105,53 +129,38 @@ class Balance:
 
     def _against_error(self, scored: Scored, weight: Array, sizes: Sizes) -> float:
         """A squared or absolute error is a log density at any weight, for some scale."""
-        beta, match = self.declared.beta, scored.match
+        beta = self.declared.beta
         kl_weight = common(weight) or float(weight.mean())
         if self.unit and not close(kl_weight / beta, self.unit):  # another group of latents has settled the scale
-            return (
-                kl_weight / self.unit
-                if common(weight) is None
-                else self._blamed(kl_weight / self.unit, kl_weight, sizes)
-            )
+            self._blame(kl_weight / self.unit, kl_weight, sizes)
+            return kl_weight / self.unit
         self.unit = kl_weight / beta
-        if match is None or match.form.scale_head is None:
+        if scored.match is None:
             self.finding.summary = "an ELBO for some scale of the decoder's noise"
             return beta
-        is_squared = match.form is GAUSSIAN
-        written = np.exp(match.heads(0)[match.form.scale_head][:, 0])  # the variance, or Laplace's b, at that weight
-        scales = written * kl_weight / np.abs(scored.weight)  # those at which the KL's weight is 1
-        scale = float(scales.mean())
-        if is_squared:
-            self.decoder_variance = self.decoder_variance or scale / beta
-        name, about = "variance" if is_squared else "Laplace scale", "" if common(scales) else "about "
-        summary = f"an ELBO for a decoder {name} of {about}{scale / beta:.4g}"
-        summary += f"; the data's variance is {scored.table.x.var():.3g}"
-        self.finding.summary = self.finding.summary or summary
-        if is_squared and self.declared.decoder_variance:
-            ratio = scale / self.declared.decoder_variance
+        error = Error(scored.match, kl_weight)
+        self.finding.summary = self.finding.summary or error.described(beta)
+        if error.is_squared:
+            self.decoder_variance = self.decoder_variance or error.scale / beta
+        if error.is_squared and self.declared.decoder_variance:
+            ratio = error.scale / self.declared.decoder_variance
             if not math.isclose(ratio, beta, rel_tol=1e-3):
                 self._blame(
-                    ratio, beta, kl_weight, sizes, f"\nThe loss is an ELBO for a variance of {scale / beta:.4g}."
+                    ratio, kl_weight, sizes, f"\nThe loss is an ELBO for a variance of {error.scale / beta:.4g}."
                 )
             return ratio
-
-        has_own_normaliser = np.abs(match.excess(0)).max() < 1e-4
-        usual = [float(written.mean())] if has_own_normaliser else [0.5, 1.0] if is_squared else [1.0]
-        ratios = [scale / each for each in usual]
-        if not common(scales) or any(close(ratio, plain) for ratio in ratios for plain in (beta, 1, 0.5)):
+        ratios = error.usual_ratios()
+        if any(close(ratio, plain) for ratio in ratios for plain in (beta, 1, 0.5)):
             return beta
-        for ratio in ratios:
+        for ratio in ratios:  # a β below 1 was tuned with any averaging in place
             if explain(ratio, kl_weight, sizes) or (beta > 1 and explain(ratio / beta, kl_weight / beta, sizes)):
-                return self._blamed(ratio, kl_weight, sizes)
+                self._blame(ratio, kl_weight, sizes)
+                return ratio
         return beta
 
-    def _blamed(self, ratio: float, kl_weight: float, sizes: Sizes) -> float:
-        self.may_advise = False
-        self._blame(ratio, self.declared.beta, kl_weight, sizes)
-        return ratio
-
-    def _blame(self, ratio: float, beta: float, kl_weight: float, sizes: Sizes, remark: str = "") -> None:
+    def _blame(self, ratio: float, kl_weight: float, sizes: Sizes, remark: str = "") -> None:
         """Name a weight that is not β. Where two sizes tie, both readings are given."""
+        beta = self.declared.beta
         opening = f"the KL has weight {ratio:.6g}, not {'1' if beta == 1 else f'the declared {beta:g}'}"
         readings = explain(ratio / beta, kl_weight / beta, sizes) if beta else []
         readings = readings or explain(ratio, kl_weight, sizes)

@@ -6,10 +6,10 @@ from functools import cached_property, reduce
 
 import numpy as np
 
-from refvae.conformance.audit.graph import Kind, Node, between_layers
-from refvae.conformance.audit.replay import Point, Unmodelled
-from refvae.conformance.audit.step import Step
-from refvae.conformance.audit.targets import Target
+from refvae.conformance.audit.likelihood.targets import Target
+from refvae.conformance.audit.step.graph import Kind, Node, between_layers
+from refvae.conformance.audit.step.replay import Point, Unmodelled
+from refvae.conformance.audit.step.step import Step
 from refvae.layout import Array
 
 BOUNDS = ((-1.5, 0.5), (0.1, 1.5), (-1.0, 1.0), (-0.3, 0.3))  # of the decoder's outputs at each probe
@@ -20,18 +20,22 @@ class Probes:
     """Points at which all the likelihood's terms are read: the same for all, since they may share outputs."""
 
     def __init__(self, step: Step, terms: list[Node]) -> None:
-        self.outputs = step.outputs(terms)
-        self.points = [step.replay.probe(self.outputs, *bounds) for bounds in BOUNDS]
-        self.are_free = self._are_defined(step, terms)
-        if not self.are_free:
-            wide = self.points
-            self.points = [step.replay.probe(self.outputs, *bounds) for bounds in POSITIVE_BOUNDS]
-            if not self._are_defined(step, terms):  # the data itself has gaps
-                self.points, self.are_free = wide, True
+        self.step, self.outputs = step, step.outputs(terms)
+        self._points: dict[tuple[float, float], Point] = {}
+        # If the terms are defined at neither, it is the data that has gaps.
+        self.are_free = self._are_defined(terms, BOUNDS[0]) or not self._are_defined(terms, POSITIVE_BOUNDS[0])
 
-    def _are_defined(self, step: Step, terms: list[Node]) -> bool:
+    def __getitem__(self, probe: int) -> Point:
+        return self._point((BOUNDS if self.are_free else POSITIVE_BOUNDS)[probe])
+
+    def _point(self, bounds: tuple[float, float]) -> Point:
+        if bounds not in self._points:
+            self._points[bounds] = self.step.replay.probe(self.outputs, *bounds)
+        return self._points[bounds]
+
+    def _are_defined(self, terms: list[Node], bounds: tuple[float, float]) -> bool:
         try:
-            return all(np.isfinite(values).all() for values in step.replay.values(terms, self.points[0]))
+            return all(np.isfinite(values).all() for values in self.step.replay.values(terms, self._point(bounds)))
         except Unmodelled:
             return False
 
@@ -88,7 +92,7 @@ class Piece:
     def cells(self, probe: int, x: float | None) -> Array:
         """The cells at a probe, with all the data set to one number, or as it was recorded."""
         if (probe, x) not in self._cells:
-            self._cells[probe, x] = self.cells_at(self.probes.points[probe], x)
+            self._cells[probe, x] = self.cells_at(self.probes[probe], x)
         return self._cells[probe, x]
 
     def cells_at(self, point: Point, x: float | None) -> Array:
@@ -98,7 +102,7 @@ class Piece:
             at |= dict(zip(held, replay.values(held, at), strict=True))
         at[self.target.x] = self._recorded if x is None else np.array(x)
         weighted = zip(self.weights.values(), replay.values(self.terms, at), strict=True)
-        return reduce(np.add, (weight * value for weight, value in weighted))  # type: ignore[no-any-return]
+        return reduce(np.add, (weight * value for weight, value in weighted))
 
     @cached_property
     def _recorded(self) -> Array:
@@ -118,6 +122,10 @@ class Table:
 
     def only(self, rows: Array) -> "Table":
         return type(self)(self.piece, self.axis, np.arange(self.events)[self.rows][rows])
+
+    def counting(self) -> "Table":
+        """Without the events that are masked."""
+        return self if self.unit.all() else self.only(np.flatnonzero(self.unit[:, 0]))
 
     @property
     def events(self) -> int:

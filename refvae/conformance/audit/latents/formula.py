@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refvae.conformance.audit.gauge import Reading
+from refvae.conformance.audit.latents.gauge import Reading
 from refvae.layout import Array
 
 # Each is a function of μ, σ and the number h that σ is made from. The right formula's come first.

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refvae.conformance.audit.gauge import Gauge, Reading
+from refvae.conformance.audit.latents.gauge import Gauge, Reading
 from refvae.distributions.gaussian import Gaussian, GaussianFamily
 from refvae.layout import Array, Arrays
 

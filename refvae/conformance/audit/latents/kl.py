@@ -5,16 +5,24 @@ from typing import NamedTuple
 
 import numpy as np
 
+from refvae.conformance.audit.balance.pool import NO_BOUND, Pool, encoder_gradient
 from refvae.conformance.audit.edges import latent_edges
 from refvae.conformance.audit.finding import Finding
-from refvae.conformance.audit.gauge import two_point_rule
-from refvae.conformance.audit.gradients import agree, describe_mismatch
-from refvae.conformance.audit.graph import Kind, Node, between_layers, cuts, following
-from refvae.conformance.audit.kl_search import FIXED, LEARNED, STANDARD, RightKl, WrongKl, is_constant, search_kl
-from refvae.conformance.audit.pool import NO_BOUND, Pool, encoder_gradient
-from refvae.conformance.audit.replay import Flow, Unmodelled, flat
-from refvae.conformance.audit.sampler import Sampler
-from refvae.conformance.audit.terms import WeightedSum
+from refvae.conformance.audit.latents.gauge import two_point_rule
+from refvae.conformance.audit.latents.kl_search import (
+    FIXED,
+    LEARNED,
+    STANDARD,
+    RightKl,
+    WrongKl,
+    is_constant,
+    search_kl,
+)
+from refvae.conformance.audit.latents.sampler import Sampler
+from refvae.conformance.audit.step.gradients import agree, describe_mismatch
+from refvae.conformance.audit.step.graph import Kind, Node, between_layers, cuts, following
+from refvae.conformance.audit.step.replay import Flow, Unmodelled, flat
+from refvae.conformance.audit.step.terms import WeightedSum
 from refvae.layout import Array
 
 PRIORS = {STANDARD: "N(0, I)", FIXED: "a fixed Gaussian prior", LEARNED: "a Gaussian prior with heads of its own"}

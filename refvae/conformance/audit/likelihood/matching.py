@@ -7,10 +7,10 @@ from itertools import product
 
 import numpy as np
 
-from refvae.conformance.audit.forms import FORMS, Form
-from refvae.conformance.audit.graph import Place
-from refvae.conformance.audit.pieces import BOUNDS, Piece, Table, tables
-from refvae.conformance.audit.replay import Point, Unmodelled
+from refvae.conformance.audit.likelihood.forms import FORMS, Form
+from refvae.conformance.audit.likelihood.pieces import BOUNDS, Piece, Table, tables
+from refvae.conformance.audit.step.graph import Place
+from refvae.conformance.audit.step.replay import Point, Unmodelled
 from refvae.layout import Array, Arrays
 
 USUAL_FACTORS = (1.0, -1.0, 2.0, -2.0)  # negative where the objective is the ELBO and not a loss
@@ -103,10 +103,6 @@ class Match:
         return bool(np.abs(first - second).max() < 1e-5)
 
 
-def _counting(table: Table) -> Table:
-    return table.only(np.flatnonzero(table.unit[:, 0]))
-
-
 def _few(table: Table) -> Table:
     count = max(MOST_CELLS // table.x.shape[1], 8)
     if len(table.x) <= count:
@@ -129,7 +125,7 @@ def _solved(changes: Callable[[float], Array], start: float) -> float:
 
 def _candidates(piece: Piece) -> Iterator[tuple[Table, Match]]:
     """Each form on a few events: first with the usual factors, and then with the one that suits it best."""
-    views = {is_joint: [_counting(table) for table in tables(piece, is_joint)] for is_joint in (False, True)}
+    views = {is_joint: [table.counting() for table in tables(piece, is_joint)] for is_joint in (False, True)}
     few = {table: _few(table) for view in views.values() for table in view if len(table.x)}
     pairs = [(form, table) for form in FORMS for table in views[form.is_joint] if table in few]
     for (form, table), factor in product(pairs, USUAL_FACTORS):
@@ -182,7 +178,7 @@ def shapes_of(piece: Piece) -> Iterator[Match]:
     """The forms that depend on x as the piece does."""
     for form, factor in product(FORMS, (1.0, -1.0)):
         for table in tables(piece, form.is_joint):
-            table = _counting(table)
+            table = table.counting()
             try:
                 few = Match(_few(table), form, factor)
                 if len(table.x) and (few.has_the_shape().all() if not form.is_joint else _is_linear(few.table)):
@@ -200,7 +196,7 @@ def match_totals(pieces: Sequence[Piece], normaliser: Array) -> list[Match] | No
     """One density for pieces whose normaliser stands in terms of its own, which add this to the loss at each probe."""
     for first in shapes_of(pieces[0]):
         axis, form = first.table.axis, first.form
-        views = [_counting(table) for piece in pieces for table in tables(piece, form.is_joint) if table.axis == axis]
+        views = [table.counting() for piece in pieces for table in tables(piece, form.is_joint) if table.axis == axis]
         if len(views) != len(pieces):
             continue
         changes = partial(_total_changes, views, form, normaliser)

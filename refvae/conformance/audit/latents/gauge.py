@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refvae.conformance.audit.graph import Kind, Node, between_layers, cuts, following, in_order
-from refvae.conformance.audit.replay import Point, Unmodelled, flat, unflat
-from refvae.conformance.audit.sampler import Sampler
+from refvae.conformance.audit.latents.sampler import Sampler
+from refvae.conformance.audit.step.graph import Kind, Node, between_layers, cuts, following, in_order
+from refvae.conformance.audit.step.replay import Point, Unmodelled, flat, unflat
 from refvae.layout import Array
 
 STEP = 1e-4  # of the differences that find which entry of a head sets which latent

@@ -7,16 +7,16 @@ from itertools import combinations
 
 import numpy as np
 
-from refvae.conformance.audit.formula import RIGHT, Formula, find_formula
-from refvae.conformance.audit.gauge import Gauge, Reading
-from refvae.conformance.audit.gradients import agree
-from refvae.conformance.audit.graph import Node, cuts, in_order
-from refvae.conformance.audit.kl_fit import TOLERANCE, KlFit, as_heads, fit_kl, misses
-from refvae.conformance.audit.replay import Unmodelled, flat
-from refvae.conformance.audit.sampler import Sampler
-from refvae.conformance.audit.slips import Slip, name_slip
-from refvae.conformance.audit.step import Step
-from refvae.conformance.audit.terms import WeightedSum, connected
+from refvae.conformance.audit.latents.formula import RIGHT, Formula, find_formula
+from refvae.conformance.audit.latents.gauge import Gauge, Reading
+from refvae.conformance.audit.latents.kl_fit import TOLERANCE, KlFit, as_heads, fit_kl, misses
+from refvae.conformance.audit.latents.sampler import Sampler
+from refvae.conformance.audit.latents.slips import Slip, name_slip
+from refvae.conformance.audit.step.gradients import agree
+from refvae.conformance.audit.step.graph import Node, cuts, in_order
+from refvae.conformance.audit.step.replay import Unmodelled, flat
+from refvae.conformance.audit.step.step import Step
+from refvae.conformance.audit.step.terms import WeightedSum, connected
 from refvae.distributions.gaussian import LOG_2PI
 from refvae.layout import Array
 

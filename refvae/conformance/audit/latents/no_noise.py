@@ -3,12 +3,12 @@
 import numpy as np
 
 from refvae.conformance.audit.finding import Finding
-from refvae.conformance.audit.gradients import multiple
-from refvae.conformance.audit.graph import Kind, Node, cuts, history
-from refvae.conformance.audit.kl_fit import as_heads
-from refvae.conformance.audit.replay import Unmodelled
-from refvae.conformance.audit.sampler import LINKS
-from refvae.conformance.audit.terms import WeightedSum, connected
+from refvae.conformance.audit.latents.kl_fit import as_heads
+from refvae.conformance.audit.latents.sampler import LINKS
+from refvae.conformance.audit.step.gradients import multiple
+from refvae.conformance.audit.step.graph import Kind, Node, cuts, history
+from refvae.conformance.audit.step.replay import Unmodelled
+from refvae.conformance.audit.step.terms import WeightedSum, connected
 from refvae.distributions.gaussian import GaussianFamily
 
 POINTS = np.array([0.2, 0.5, 0.9, 1.4, 2.0])

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from refvae.conformance.audit.balance import Balance, common
+from refvae.conformance.audit.balance.balance import Balance, common
+from refvae.conformance.audit.balance.pool import Pool
 from refvae.conformance.audit.finding import Finding
-from refvae.conformance.audit.forms import GAUSSIAN
-from refvae.conformance.audit.kl_search import RightKl
-from refvae.conformance.audit.likelihood import Likelihood, Scored
-from refvae.conformance.audit.pool import Pool
-from refvae.conformance.audit.terms import WeightedSum
+from refvae.conformance.audit.latents.kl_search import RightKl
+from refvae.conformance.audit.likelihood.forms import GAUSSIAN
+from refvae.conformance.audit.likelihood.likelihood import Likelihood, Scored
+from refvae.conformance.audit.step.terms import WeightedSum
 from refvae.distributions.gaussian import LOG_2PI
 from refvae.distributions.multinomial import Multinomial
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from refvae.conformance.audit.graph import Kind, Node, between_layers, following, in_order
-from refvae.conformance.audit.step import Step
+from refvae.conformance.audit.step.graph import Kind, Node, between_layers, following, in_order
+from refvae.conformance.audit.step.step import Step
 
 
 class Target(NamedTuple):

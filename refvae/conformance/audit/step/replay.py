@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from refvae.conformance.audit.graph import CUTS, Backward, Kind, Node, between_layers, walk
+from refvae.conformance.audit.step.graph import CUTS, Backward, Kind, Node, between_layers, walk
 from refvae.layout import Array
 
 Point: TypeAlias = dict[Node, Array]  # a value for each of some nodes; a number fills the whole array

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refvae.conformance.audit.formula import RIGHT, RIGHT_CONSTANT, Formula, number, side_by_side
-from refvae.conformance.audit.graph import Place
-from refvae.conformance.audit.sampler import link_of
+from refvae.conformance.audit.latents.formula import RIGHT, RIGHT_CONSTANT, Formula, number, side_by_side
+from refvae.conformance.audit.latents.sampler import link_of
+from refvae.conformance.audit.step.graph import Place
 from refvae.layout import Array
 
 REVERSED = {"μ²/σ²": 0.5, "1/σ²": 0.5, "log σ": 1.0}

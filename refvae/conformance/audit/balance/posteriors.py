@@ -6,14 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
-from refvae.conformance.audit.graph import Node, following
-from refvae.conformance.audit.likelihood import Scored
-from refvae.conformance.audit.replay import Unmodelled
-from refvae.conformance.audit.rows import batch_of
-from refvae.conformance.audit.sampler import Sampler
-from refvae.conformance.audit.sizes import Sizes
-from refvae.conformance.audit.step import Step
-from refvae.conformance.audit.targets import same_data
+from refvae.conformance.audit.balance.sizes import Sizes
+from refvae.conformance.audit.latents.sampler import Sampler
+from refvae.conformance.audit.likelihood.likelihood import Scored
+from refvae.conformance.audit.likelihood.rows import batch_of
+from refvae.conformance.audit.likelihood.targets import same_data
+from refvae.conformance.audit.step.graph import Node, following
+from refvae.conformance.audit.step.replay import Unmodelled
+from refvae.conformance.audit.step.step import Step
 from refvae.layout import Array
 
 

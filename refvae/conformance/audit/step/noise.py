@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refvae.conformance.audit.graph import DRAWS, Kind, Node, between_layers, cuts, following, history
-from refvae.conformance.audit.replay import Replay
+from refvae.conformance.audit.step.graph import DRAWS, Kind, Node, between_layers, cuts, following, history
+from refvae.conformance.audit.step.replay import Replay
 
 SCALING = {Kind.PRODUCT, Kind.QUOTIENT, Kind.OTHER}
 

@@ -23,6 +23,9 @@ class Divisor(NamedTuple):
     is_partial: bool = False  # only some of a row's axes
 
 
+NOTHING = Divisor(1)
+
+
 class Explanation(NamedTuple):
     cause: str
     text: str
@@ -33,7 +36,7 @@ def close(a: float, b: float) -> bool:
 
 
 def _divisors(wholes: list[float] | list[int], axes: list[int], noun: str) -> Iterator[Divisor]:
-    yield Divisor(1)
+    yield NOTHING
     yield from (Divisor(size, f"the {size:,.6g} {noun}") for size in dict.fromkeys(wholes) if size > 1)
     axes = [size for size in axes if size > 1]
     parts = {math.prod(chosen): chosen for count in range(1, len(axes)) for chosen in combinations(axes, count)}
@@ -43,6 +46,16 @@ def _divisors(wholes: list[float] | list[int], axes: list[int], noun: str) -> It
         )
 
 
+def _worded(of_likelihood: list[Divisor], of_kl: list[Divisor]) -> str:
+    clauses = []
+    for term, divisors in (("likelihood", of_likelihood), ("KL", of_kl)):
+        if divisors:
+            clauses.append(f"the {term} is divided by {' and by '.join(divisor.words for divisor in divisors)}")
+    if len(clauses) == 1:
+        clauses.append(f"the {'KL' if of_likelihood else 'likelihood'} is not")
+    return ", and ".join(clauses)
+
+
 def explain(ratio: float, kl_weight: float, sizes: Sizes) -> list[Explanation]:
     """The simplest readings of `ratio`, the KL's weight against the likelihood. `kl_weight` is that in the loss.
 
@@ -50,27 +63,26 @@ def explain(ratio: float, kl_weight: float, sizes: Sizes) -> list[Explanation]:
     """
     of_data = list(_divisors(sizes.data, sizes.data_axes, "entries of the data"))
     of_latents = list(_divisors(sizes.latents, sizes.latent_axes, "latents"))
-    shared = [(1, ""), *((n, f"the {n} {noun}") for n, noun in ((sizes.rows, "rows"), (sizes.draws, "draws")) if n > 1)]
-    readings: dict[Explanation, tuple[bool, int]] = {}
-    for data, kl, (count, words), power in product(of_data, [*of_latents, *of_data[1:]], shared, (1, -1)):
-        if not close(ratio, data.size / kl.size * count**power) or (data == kl and kl.size > 1):
+    copies = [Divisor(sizes.rows, f"the {sizes.rows:,} rows"), Divisor(sizes.draws, f"the {sizes.draws:,} draws")]
+    one_sided = [(NOTHING, NOTHING), *product(copies, [NOTHING]), *product([NOTHING], copies)]
+    usual = [1, sizes.rows, sizes.draws, sizes.rows * sizes.draws]  # what divides the whole of a right loss
+    ranks: dict[Explanation, tuple[bool, int]] = {}
+    for data, kl, (more_data, more_kl) in product(of_data, of_latents + of_data[1:], one_sided):
+        if (
+            close(ratio, 1)
+            or data == kl != NOTHING
+            or not close(ratio, data.size * more_data.size / kl.size / more_kl.size)
+        ):
             continue
-        plain = [sizes.rows**i * sizes.draws**j for i in (0, 1) for j in (0, 1)]
-        is_borne_out = any(close(abs(kl_weight) * kl.size * divisor, 1) for divisor in plain)
+        is_borne_out = any(close(abs(kl_weight) * kl.size * divisor, 1) for divisor in usual)
         if (data.is_partial or kl.is_partial) and not is_borne_out:
             continue
-        over_data = [each for each in (data.words, words * (power > 0)) if each]
-        over_kl = [each for each in (kl.words, words * (power < 0)) if each]
-        clauses = [f"the likelihood is averaged over {' and '.join(over_data)}"] * bool(over_data)
-        verb = "averaged over" if kl in of_latents else "divided by"
-        clauses += [f"the KL is {verb} {' and '.join(over_kl)}"] * bool(over_kl)
-        if not clauses:
-            continue
-        text = ", and ".join(clauses) + (f", and the {'KL' if over_data else 'likelihood'} is not" * (len(clauses) < 2))
         cause = "kl-weighted"
-        if data.size > 1 and kl.size == 1:
+        if data != NOTHING and kl == NOTHING:
             cause = "likelihood-averaged"
-        elif data.size == 1 and kl.size > 1 and kl in of_latents:
+        elif data == NOTHING and kl in of_latents[1:]:
             cause = "kl-averaged"
-        readings[Explanation(cause, text)] = (not is_borne_out, len(over_data) + len(over_kl))
-    return [reading for reading, rank in readings.items() if rank == min(readings.values())]
+        over_data = [divisor for divisor in (data, more_data) if divisor.size > 1]
+        over_kl = [divisor for divisor in (kl, more_kl) if divisor.size > 1]
+        ranks[Explanation(cause, _worded(over_data, over_kl))] = (not is_borne_out, len(over_data + over_kl))
+    return [reading for reading, rank in ranks.items() if rank == min(ranks.values())]

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refvae.conformance.audit.pieces import Piece, Table
-from refvae.conformance.audit.replay import Unmodelled
+from refvae.conformance.audit.likelihood.pieces import Table
+from refvae.conformance.audit.step.replay import Unmodelled
 from refvae.layout import Array
 from refvae.special import log_sum_exp
 
@@ -16,17 +16,15 @@ MOST_CELLS = 300
 
 
 class Domain(NamedTuple):
-    name: str
     x: Array
     cells: Array  # what each x stands for: 1 for a discrete domain, and the quadrature's weight otherwise
-    is_complete: bool  # every value is listed, so the total is exact
+    is_complete: bool = False  # every value is listed, so the total is exact
 
 
 class Totals(NamedTuple):
-    """`factor` is the one at which the scores are a density on `domain`; it is None if there is none."""
+    """The scores are −factor × a log density."""
 
-    domain: str
-    factor: float | None
+    factor: float
     is_scale_free: bool = False  # every multiple of them is one too
 
 
@@ -34,23 +32,24 @@ def domains(data: Array) -> Iterator[Domain]:
     """The sets that such data may come from, the narrowest first."""
     low, high, levels = data.min(), data.max(), np.unique(data)
     if np.isin(levels, (0, 1)).all():
-        yield Domain("0 and 1", np.arange(2.0), np.ones(2), True)
-    elif low >= 0 and not (levels % 1).any():
+        yield Domain(np.arange(2.0), np.ones(2), is_complete=True)
+    elif low >= 0 and not (levels % 1).any():  # counts: the first forty, and an integral over the rest
         t, step = np.linspace(0, 7, 70, endpoint=False, retstep=True)
         tail = 39.5 * np.exp(t + step / 2)
-        yield Domain("the counts", np.append(np.arange(40.0), tail), np.append(np.ones(40), tail * step), False)
-    for start, stop in ((0, 1), (-1, 1), (0, 255 / 256), (-0.5, 0.5), (0, 255)):
+        yield Domain(np.append(np.arange(40.0), tail), np.append(np.ones(40), tail * step))
+    for start, stop in ((0, 1), (-1, 1), (0, 255 / 256), (-0.5, 0.5), (0, 255)):  # the 256 levels of a picture
         steps = 255 * (levels - start) / (stop - start)
         if len(levels) > 2 and start <= low and high <= stop and np.abs(steps - np.rint(steps)).max() < 1e-3:
-            yield Domain("256 levels", np.linspace(start, stop, 256), np.ones(256), True)
+            yield Domain(np.linspace(start, stop, 256), np.ones(256), is_complete=True)
     t, step = np.linspace(-6, 6, 201, retstep=True)
-    yield Domain("the real line", np.sinh(t), np.cosh(t) * step, False)
+    yield Domain(np.sinh(t), np.cosh(t) * step)  # the real line
     if low >= 0:
-        x = np.exp(2 * np.sinh(t[::2] / 2.5))
-        yield Domain("the positive numbers", x, x * np.cosh(t[::2] / 2.5) * 1.6 * step, False)
-        yield Domain("the positive numbers", x, np.cosh(t[::2] / 2.5) * 1.6 * step, False)  # dx / x, for a deviance
+        t, step = np.linspace(-2.4, 2.4, 101, retstep=True)
+        x, d_log_x = np.exp(2 * np.sinh(t)), 2 * np.cosh(t) * step
+        yield Domain(x, x * d_log_x)  # the positive numbers
+        yield Domain(x, d_log_x)  # the same, for a deviance, which has a further − log x
         if high <= 1:
-            yield Domain("[0, 1]", x / (1 + x), x / (1 + x) ** 2 * np.cosh(t[::2] / 2.5) * 1.6 * step, False)
+            yield Domain(x / (1 + x), x / (1 + x) ** 2 * d_log_x)
 
 
 def _change(scores: Array, domain: Domain, factor: float) -> float:
@@ -80,15 +79,14 @@ def _some_base_measure_helps(scores: Array) -> bool:
     return False
 
 
-def total_over_x(piece: Piece) -> Totals:
-    table = Table(piece, None)
-    counting = np.flatnonzero(table.unit[:, 0])
-    data = table.x[counting]
-    table = table.only(counting[np.random.default_rng(0).integers(len(counting), size=MOST_CELLS)])
+def total_over_x(whole: Table) -> Totals | None:
+    """None if the total clearly varies on every set that the data may come from."""
+    data, piece = whole.x, whole.piece
+    table = whole.only(np.random.default_rng(0).integers(len(data), size=MOST_CELLS))
     varying = []
     for domain in domains(data):
         try:
-            scores = np.array([[table.scores(piece.probes.points[p], x)[:, 0] for x in domain.x] for p in (0, 2)])
+            scores = np.array([[table.scores(piece.probes[p], x)[:, 0] for x in domain.x] for p in (0, 2)])
         except Unmodelled:  # the code refuses such an x
             continue
         if (scores == scores[:, :1]).all((0, 1)).any():
@@ -96,12 +94,12 @@ def total_over_x(piece: Piece) -> Totals:
         changes = {sign * c: _change(scores, domain, sign * c) for c in FACTORS for sign in (1, -1)}
         usual = [factor for factor in list(changes)[:6] if changes[factor] < CONSTANT]
         if usual:
-            return Totals(domain.name, usual[0], is_scale_free=len(usual) > 1)
+            return Totals(usual[0], is_scale_free=len(usual) > 1)
         if not np.isnan(list(changes.values())).all():
             change = (
                 0.0 if len(domain.x) > 2 and _some_base_measure_helps(scores) else np.nanmin(list(changes.values()))
             )
-            varying.append((domain.name, change))
-    if varying and min(change for _, change in varying) > VARIES:
-        return Totals(varying[0][0], None)
+            varying.append(change)
+    if varying and min(varying) > VARIES:
+        return None
     raise Unmodelled("it is no shipped density, and its total over the data could not be found")

@@ -6,10 +6,10 @@ from contextlib import suppress
 import numpy as np
 
 from refvae.conformance.audit.finding import Finding
-from refvae.conformance.audit.forms import BERNOULLI
-from refvae.conformance.audit.matching import Match
-from refvae.conformance.audit.replay import Unmodelled
-from refvae.conformance.audit.sample import is_function_of
+from refvae.conformance.audit.latents.sample import is_function_of
+from refvae.conformance.audit.likelihood.forms import BERNOULLI
+from refvae.conformance.audit.likelihood.matching import Match
+from refvae.conformance.audit.step.replay import Unmodelled
 from refvae.layout import Arrays
 
 SHARE = 0.01  # of the data may lie out of reach

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from refvae.conformance.audit.graph import Kind, Node, between_layers, following, history, in_order
-from refvae.conformance.audit.pieces import Piece
-from refvae.conformance.audit.replay import Point, Unmodelled
-from refvae.conformance.audit.step import Step
+from refvae.conformance.audit.likelihood.pieces import Piece
+from refvae.conformance.audit.step.graph import Kind, Node, between_layers, following, history, in_order
+from refvae.conformance.audit.step.replay import Point, Unmodelled
+from refvae.conformance.audit.step.step import Step
 from refvae.layout import Array
 
 NO_ROW = -1
@@ -73,7 +73,7 @@ def mixed_rows(piece: Piece, step: Step) -> str | None:
     except Unmodelled:
         return None
     output = max(outputs, key=lambda node: node.size)
-    at = {node: piece.probes.points[1][node] for node in piece.outputs}
+    at = {node: piece.probes[1][node] for node in piece.outputs}
 
     def rows_scored(where: Any) -> list[int]:
         found: list[int] = np.setdiff1d(row_of_cell[_changed(step, piece.terms, at, output, where)], NO_ROW).tolist()

@@ -1,0 +1,1 @@
+"""The part `balance`: how the likelihood and the KL are joined."""

@@ -1,0 +1,1 @@
+"""The parts `sample` and `kl`."""

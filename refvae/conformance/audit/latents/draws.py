@@ -1,0 +1,101 @@
+"""The sample's noise: z is affine in it, and it is standard normal, new, and each entry's own."""
+
+import math
+
+import numpy as np
+
+from refvae.conformance.audit.finding import Finding
+from refvae.conformance.audit.latents.sampler import Sampler
+from refvae.conformance.audit.step.graph import Kind, Node
+from refvae.conformance.audit.step.noise import Sample, has_learned_scale
+from refvae.conformance.audit.step.replay import Unmodelled
+from refvae.conformance.audit.step.step import Step
+from refvae.layout import Array
+
+BY_CHANCE = 1e-7  # noise from outside is called wrong if right noise would look so this rarely
+UNIFORM = "the noise is uniform, not normal: `rand` stands where `randn` belongs"
+
+
+def _noise_index(sampler: Sampler) -> Array | None:
+    """Which entry of the noise each entry of z takes (−1 for none), if z is affine in one entry alone."""
+    at = sampler.ordinary
+    mean, sigma = sampler.moments(at)
+    count = len(sampler.random_noise())
+    eps = -3.5 + 7 * np.arange(count) / count
+    order = sampler.replay.rng.permutation(count)
+    taken = ((sampler.z(at, eps[order]) - mean) / sigma + 3.5) / 7 * count
+    is_affine = np.allclose(sampler.z(at, -3.7), mean - 3.7 * sigma, rtol=1e-6, atol=1e-9)
+    if not is_affine or np.abs(taken - np.rint(taken))[sigma != 0].max(initial=0) > 0.01:
+        return None
+    return np.where(sigma != 0, np.rint(taken), -1)
+
+
+def gaussian_sampler(step: Step, finding: Finding) -> Sampler | None:
+    """The samples of the form μ + σ ε. Any other kind of latent leaves a doubt."""
+    samples = [sample for sample in step.samples if _may_be_gaussian(sample)]
+    through_normal_cdf = False
+    if samples and _noise_index(Sampler(samples, step.replay)) is None:
+        through_normal_cdf = any(noise.kind is Kind.UNIFORM for sample in samples for noise in sample.noise)
+        alone = [Sampler([sample], step.replay, through_normal_cdf) for sample in samples]
+        samples = [sampler.samples[0] for sampler in alone if _noise_index(sampler) is not None]
+    others = [sample.z for sample in step.samples if sample not in samples] + step.other_latents
+    if others:
+        finding.doubt = f"{'some' if samples else 'the'} latents are not drawn as μ + σ ε, entry by entry"
+        finding.place = others[0].place
+    return Sampler(samples, step.replay, through_normal_cdf) if samples else None
+
+
+def _may_be_gaussian(sample: Sample) -> bool:
+    """Uniform noise of a fixed width, as in compression, or under a Gumbel's logarithms, is meant to be uniform."""
+    kinds = {noise.kind for noise in sample.noise}
+    return Kind.DRAW not in kinds and (Kind.UNIFORM not in kinds or has_learned_scale(sample))
+
+
+def _check_given_noise(values: Array, is_coarse: bool, finding: Finding) -> None:
+    """Noise that the step did not draw can only be judged by its looks. In half precision, values repeat."""
+    count, size, largest = len(np.unique(values)), np.sqrt(np.mean(values**2)), np.abs(values).max()
+    if 2 * count <= values.size and not is_coarse:
+        finding.fail("noise-shared", f"the {values.size} entries of the noise hold only {count} different numbers")
+    is_one_sided = values.min() >= 0 and 0.5**count < BY_CHANCE
+    is_narrow = math.erf(largest / 2**0.5) ** count < BY_CHANCE
+    chance_of_size = math.exp(-count / 2 * (size**2 - 1 - 2 * math.log(size)))  # Chernoff's bound for χ²
+    if (is_one_sided or is_narrow) and largest < 2.1 * size and largest > 0.4:
+        finding.fail("noise-uniform", f"the noise is not normal: all of it lies in [{values.min():.2g}, {largest:.2g}]")
+    elif chance_of_size < BY_CHANCE:
+        finding.fail("noise-scaled", f"the noise has a spread of {size:.3g}, where it has to be 1")
+    elif not finding.faults:
+        finding.notes.append(f"The noise was not drawn by the step, so it was judged by its {count} values alone.")
+
+
+def check_noise(sampler: Sampler, step: Step, finding: Finding) -> None:
+    index = _noise_index(sampler)
+    if index is None:
+        raise Unmodelled("one group of latents is made from the noise of another")
+    mean = sampler.z(sampler.ordinary, 0.0)
+    for group, z in enumerate(sampler.zs):
+        if (index[sampler.group == group] < 0).all():
+            finding.fail("noise-ignored", "z does not depend on the noise: it is multiplied by 0", z.place)
+    pairs = np.unique(index[index >= 0] + 1j * mean[index >= 0])
+    numbers = len(np.unique(pairs.real))
+    if numbers < len(pairs):
+        text = f"{numbers} numbers of noise serve {len(pairs)} latents; every row and every latent needs its own"
+        finding.fail("noise-shared", text, sampler.draws[0].place)
+    for draw in sampler.draws:
+        if draw.kind is Kind.GIVEN:
+            _check_given_noise(sampler.replay.value(draw), draw.dtype.endswith("16"), finding)
+        elif draw.kind is Kind.UNIFORM and not sampler.through_normal_cdf:
+            finding.fail("noise-uniform", UNIFORM, draw.place)
+        if draw.is_buffer:
+            finding.fail("noise-reused", "the noise is a buffer of the model that the step does not draw again")
+        if draw.fixed_seed and _belongs_to_the_step(draw, sampler, step):
+            text = "the step seeds its noise with a fixed number, so every step draws the same"
+            finding.fail("noise-reused", text, draw.fixed_seed)
+
+
+def _belongs_to_the_step(draw: Node, sampler: Sampler, step: Step) -> bool:
+    """Whether the function with the seed does some of the step's work, and is no wrapper written for the audit."""
+    assert draw.fixed_seed
+    file, _, function = draw.fixed_seed
+    own = [node for node in step.nodes if node.live and node.place and node.place[::2] == (file, function)]
+    is_inner = function not in step.recording.outer_functions
+    return is_inner or len({node.place for node in own}) > 1 or any(z in own for z in sampler.zs)

@@ -1,0 +1,75 @@
+"""A part of the likelihood that is no shipped density: another density, a known mistake, or beyond the audit."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from refvae.conformance.audit.likelihood.forms import BERNOULLI, GAUSSIAN, LAPLACE
+from refvae.conformance.audit.likelihood.matching import shapes_of
+from refvae.conformance.audit.likelihood.pieces import Labels, Piece, Table
+from refvae.conformance.audit.likelihood.totals import Totals, total_over_x
+from refvae.conformance.audit.step.graph import Kind, Place, between_layers, following
+from refvae.conformance.audit.step.replay import Unmodelled
+from refvae.special import softplus
+
+UNNORMALISED = "its total over the data depends on the decoder's output, so it is no log density"
+
+
+@dataclass
+class Mistake(Exception):
+    """A fault after which there is no density left to judge."""
+
+    cause: str
+    text: str
+    place: Place | None = None
+
+
+def _is_swapped(table: Table) -> bool:
+    """Whether the scores are a cross-entropy that takes the data as its logit, or as its probability."""
+    x = np.array([0.2, 0.5, 0.9])
+    scores = np.array([table.scores(0, each) for each in x])
+    for logits in (x, np.log(x / (1 - x))):
+        for log_density in (scores, -scores):
+            y = (log_density[0] + softplus(logits[0])) / logits[0]
+            expected = [BERNOULLI.density.log_density(y, {"logits": np.full_like(y, each)})[0] for each in logits]
+            if np.allclose(log_density[..., 0], expected, atol=1e-3):
+                return True
+    return False
+
+
+def examine(piece: Piece, has_normaliser: bool) -> Totals:
+    """The density that the piece is, if it is one. Otherwise this raises a `Mistake`, or `Unmodelled`.
+
+    `has_normaliser` says that further terms without data read the same outputs.
+    """
+    step = piece.step
+    path = between_layers(piece.terms, step.zs)
+    made_from_x = following([piece.target.x], path)
+    is_in_view = piece.probes.are_free and not any(node.kind is Kind.SUM for node in made_from_x)
+    if isinstance(piece, Labels):
+        if not is_in_view or step.reads[piece.choices].operand:
+            raise Unmodelled("its normaliser could not be found")
+        raise Mistake("likelihood-unnormalised", f"{UNNORMALISED}: the labels pick from no log probabilities")
+
+    table = Table(piece, None).counting()
+    if _is_swapped(table):
+        raise Mistake("target-swapped", "the data and the prediction have traded places in the cross-entropy")
+    shapes = {match.form.name for match in shapes_of(piece)}
+    if is_in_view and not shapes.isdisjoint({GAUSSIAN.name, LAPLACE.name}):
+        raise Mistake("likelihood-unnormalised", f"{UNNORMALISED}: log σ is missing or wrong")
+    if has_normaliser:
+        raise Unmodelled("it is no shipped density")
+
+    is_in_view &= not any(node.kind is Kind.ROOT for node in path)  # or the data may lie on a sphere
+    is_linear, is_bits = BERNOULLI.name in shapes, np.isin(table.x, (0, 1)).all()
+    if is_in_view and is_linear and np.array_equal(table.scores(0, 0), table.scores(1, 0)):
+        raise Mistake("likelihood-unnormalised", f"{UNNORMALISED}: an x of 0 costs the same, whatever is decoded")
+    if is_in_view and is_linear and is_bits:
+        raise Mistake("likelihood-unnormalised", f"{UNNORMALISED}: p(0) + p(1) is not 1")
+    if totals := total_over_x(table):
+        return totals
+    has_special_values = any(node.dtype == "bool" for node in made_from_x) and not is_bits
+    may_be_counts = is_linear and (table.x.min() < 0 or table.x.max() > 1)
+    if not is_in_view or has_special_values or may_be_counts:
+        raise Unmodelled("it is no shipped density, and the set that its data comes from is not clear")
+    raise Mistake("likelihood-unnormalised", UNNORMALISED)
