@@ -8,15 +8,15 @@ import numpy as np
 
 from refvae.conformance.audit.balance.balance import Declared
 from refvae.conformance.audit.judge import judge
-from refvae.conformance.audit.report import AuditReport, no_vae
 from refvae.conformance.audit.step.replay import Unmodelled
+from refvae.conformance.report import VaeReport, cannot_tell
 from refvae.errors import InputError
-from refvae.inputs import choose, positive
+from refvae.inputs import choose, kl_weight, positive
 
 
 def declared(beta: float | None, decoder_variance: float | None, estimator: str | None) -> Declared:
     """What the user says that they meant, checked."""
-    beta = 1.0 if beta is None else 0.0 if beta == 0 else positive("beta, if not 0,", beta)
+    beta = 1.0 if beta is None else kl_weight(beta.item() if hasattr(beta, "item") else beta)
     if decoder_variance is not None:
         decoder_variance = positive("decoder_variance", decoder_variance)
     is_bound = estimator is not None and choose("estimator", estimator, {"iwae": True, "dreg": True})
@@ -43,7 +43,7 @@ def audit(
     decoder_variance: float | None = None,
     strict: bool = False,
     estimator: str | None = None,
-) -> AuditReport:
+) -> VaeReport:
     """Run `loss(*args)` once, and judge its sample, its KL, its likelihood and their balance.
 
     PyTorch: any arguments, or none. JAX: the first argument holds the parameters, as for `jax.grad`.
@@ -62,5 +62,5 @@ def audit(
     try:
         recording = record(loss, args)
     except Unmodelled as reason:
-        return no_vae(f"the step could not be recorded: {reason}")
+        return cannot_tell(f"the step could not be recorded: {reason}")
     return judge(recording, meant, strict)

@@ -15,6 +15,12 @@ from refvae.model import Model
 from refvae.special import log_sum_exp
 
 
+def log_mean_exp(h: Array) -> tuple[Array, Array]:
+    """log mean e^h over the draws, for h (S, ...), and each draw's share of it: softmax(h)."""
+    log_total, softmax = log_sum_exp(h, 0)
+    return log_total - math.log(len(h)), softmax
+
+
 class Estimator(NamedTuple):
     """A draw adds its share s of the row times (∇_θ log γ, a ∇_z log γ · dz + b d log q + c ∇_z log q · dz).
 
@@ -24,6 +30,7 @@ class Estimator(NamedTuple):
     factors: Callable[[Array, Array], tuple[Any, Any, Any]] = lambda s, h: (1, -1, None)
     bound: bool = False  # a row's value is log mean e^h and s = softmax(h), not mean h and s = 1/S
     exact_kl: bool = False  # log r − log q is replaced by its expectation, −KL
+    pool: Callable[[Array], tuple[Array, Array]] = log_mean_exp  # of a bound
 
 
 ESTIMATORS = {
@@ -82,8 +89,8 @@ def row_values(
 
     share = (~null).astype(h.dtype)
     if several and estimator.bound:
-        log_total, softmax = log_sum_exp(h, 0)
-        value, share = share[0] * (log_total - math.log(len(eps))), share * softmax
+        pooled, softmax = estimator.pool(h)
+        value, share = share[0] * pooled, share * softmax
     elif several:
         value, share = (share * h).mean(0), share / len(eps)
     else:

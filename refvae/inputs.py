@@ -81,3 +81,8 @@ def require_memory(size: int, what: str, advice: str) -> None:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 16e9
     if size > memory / 2:
         raise InputError(f"{what} needs {size / 1e9:,.1f} GB, over half of this machine's memory; {advice}")
+
+
+def kl_weight(beta: Any) -> float:
+    """A declared β, which is 0 at the first step of a warm-up."""
+    return 0.0 if beta == 0 else positive("beta, if not 0,", beta)

@@ -167,3 +167,12 @@ def test_bad_input_is_named(f: Any, grad: Any, point: Any, cause: str) -> None:
 def test_the_point_must_fit_the_model() -> None:
     with pytest.raises(InputError, match="point has 2 coordinates"):
         check_gradient(sum_of_sines, np.cos, [1.0, 2.0], model=vae(12, 4, 2)[0])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_float32_point_passes_with_its_resolution_and_an_error_of_that_size_fails(seed):
+    point = np.random.default_rng(seed).normal(size=100).astype(np.float32)
+    report = check_gradient(lambda p: np.sin(p).sum(), np.cos, point)
+    assert report.verdict == "pass"
+    error = (2 * report.resolution * (np.arange(100) == seed)).astype(np.float32)
+    assert check_gradient(lambda p: np.sin(p).sum(), lambda p: np.cos(p) + error, point).verdict == "fail"

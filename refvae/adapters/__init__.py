@@ -1,7 +1,7 @@
 """A PyTorch module or a JAX function, unmodified, as a candidate for `verify`.
 
 `names` maps each of refvae's layers to yours, by its dotted path: {"encoder.hidden0": "fc1", ...}. A tuple of
-layers maps to one fused layer whose outputs they share, in order. Noise is supplied by answering the first
+layers maps to one fused layer whose outputs they share, in order. Noise is supplied by answering the
 random draw that your code makes with the reference's ε.
 """
 

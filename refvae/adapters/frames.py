@@ -9,7 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 from types import CodeType, FrameType
 
-from refvae.conformance.audit.step.graph import Place
+from refvae.conformance.finding import Place
 
 LIBRARIES = {"torch", "jax", "jaxlib", "flax", "equinox", "haiku", "optax", "distrax", "keras", "pyro", "numpyro"}
 SEEDING = {"manual_seed", "PRNGKey", "key", "Rngs"}

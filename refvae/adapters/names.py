@@ -18,12 +18,19 @@ class Mapped:
     def __init__(self, model: Model, names: Names, shapes: Mapping[str, tuple[int, ...]], in_out: bool) -> None:
         self.blocks = model.layout.blocks
         self.groups: dict[str, tuple[list[str], bool]] = {}  # path → the blocks stacked in it, and if transposed
+        square = []
         for ours, path, group in self._arrays(names, shapes):
             first = self.blocks[group[0]].shape
             shape = (sum(self.blocks[name].shape[0] for name in group), *first[1:])
             if shapes[path] not in (shape, shape[::-1]) and not np.prod(shape) == np.prod(shapes[path]) == 1:
                 raise InputError(f"{path} has shape {shapes[path]}, but {ours} is {shape} in the model")
-            self.groups[path] = group, in_out if shape == shape[::-1] else shapes[path] != shape
+            self.groups[path] = group, shapes[path] != shape
+            square += [path] if len(shape) == 2 and shape[0] == shape[1] else []
+        # A square weight lies as the others do or, if all are square, as the framework's usually do.
+        others = [
+            is_turned for path, (_, is_turned) in self.groups.items() if len(shapes[path]) == 2 and path not in square
+        ]
+        self.groups |= {path: (self.groups[path][0], others[0] if others else in_out) for path in square}
         if unmapped := self.blocks.keys() - {name for group, _ in self.groups.values() for name in group}:
             raise InputError(f"names has no entry for {', '.join(sorted(unmapped))}")
         self.shapes = shapes
@@ -35,6 +42,8 @@ class Mapped:
             inside = [path for path in shapes if f"{path}.".startswith(f"{theirs}.")]
             for suffix, axes in [("", None)] if layers[0] in self.blocks else [(".weight", 2), (".bias", 1)]:
                 found = [path for path in inside if axes in (None, len(shapes[path]))]
+                if inside and not found and axes == 1:
+                    raise InputError(f"{theirs!r} has no bias, which every layer of the model has; use refvae.audit")
                 if len(found) != 1:
                     raise InputError(
                         f"{theirs!r} has to name one {suffix[1:] or 'array'}; there are {', '.join(shapes)}"

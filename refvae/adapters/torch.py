@@ -1,64 +1,78 @@
 """A PyTorch module and its loss, as a candidate."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from refvae.adapters.names import Mapped, Names
-from refvae.adapters.noise import both_laws, shaped
-from refvae.conformance.candidate import Adapted
+from refvae.adapters.noise import both_laws
+from refvae.conformance.candidate import Adapted, takes_weights
+from refvae.errors import InputError
 from refvae.layout import Array, Arrays
 from refvae.model import Model
 
-LAWS = {"randn": "normal", "normal": "normal", "rand": "uniform", "uniform": "uniform"}
-SETTINGS = {"normal": ("mean", "std"), "uniform": ("from", "to")}
 
-
-def _supplying(noise: Arrays, own_draws: list[bytes]) -> Any:
-    """A context in which PyTorch's random functions give the reference's noise."""
+@contextmanager
+def _undisturbed(module: Any) -> Iterator[None]:
+    """Afterwards the module's attributes, buffers and parameters, and PyTorch's random state, are as they were."""
     import torch
 
-    class Supplying(torch.overrides.TorchFunctionMode):
-        turn = 0
+    tables = [table for each in module.modules() for table in (vars(each), each._buffers, each._parameters)]
+    entries = [dict(table) for table in tables]
+    tensors = [*module.parameters(), *module.buffers()]
+    states = [(tensor.data, tensor.grad, tensor.requires_grad) for tensor in tensors]
+    try:
+        for tensor in tensors:
+            tensor.data = tensor.data.clone()
+        with torch.random.fork_rng():
+            yield
+    finally:
+        for table, saved in zip(tables, entries, strict=True):
+            table.clear()
+            table.update(saved)
+        for tensor, state in zip(tensors, states, strict=True):
+            tensor.data, tensor.grad, tensor.requires_grad = state
 
-        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-            drawn, law = func(*args, **kwargs), LAWS.get(name.removesuffix("_like").rstrip("_"))
-            if law is None or (eps := shaped(noise[law], tuple(drawn.shape), self.turn)) is None:
-                return drawn
-            self.turn += 1
-            own_draws.append(drawn.detach().cpu().double().numpy().tobytes())
-            given = args[name.endswith("_") :] if name.startswith(law) else ()
-            a, b = (given[i] if i < len(given) else kwargs.get(key, i) for i, key in enumerate(SETTINGS[law]))
-            with torch.no_grad():
-                return drawn.copy_(a + (b if law == "normal" else b - a) * torch.as_tensor(eps).to(drawn))
 
-    return Supplying()
-
-
-def from_torch(module: Any, loss: Callable[[Any, Any], Any], model: Model, names: Names) -> Adapted:
+def from_torch(module: Any, loss: Callable[..., Any], model: Model, names: Names) -> Adapted:
     """`loss(module, x)` gives a scalar tensor for x (B, D). The module is left as it was found."""
     import torch
 
-    own = dict(module.named_parameters())
+    from refvae.adapters.torch_step.supplying import Supplying, uncompiled
+
+    own = {path.replace("_orig_mod.", ""): p for path, p in module.named_parameters(remove_duplicate=False)}
+    names = {ours: theirs.replace("_orig_mod.", "") for ours, theirs in names.items()}
     mapped = Mapped(model, names, {path: tuple(p.shape) for path, p in own.items()}, in_out=False)
     tensors = [own[path] for path in mapped.groups]
+    if len(set(map(id, tensors))) < len(tensors):
+        raise InputError("two of the layers share their weights, which the model's cannot; use refvae.audit")
+    own_draws: list[bytes] = []
 
-    def run(params: Arrays, x: Array, eps: Array) -> tuple[Any, Arrays]:
-        saved = [(tensor, tensor.data) for tensor in tensors] + [(b, b.clone()) for b in module.buffers()]
-        try:
-            for tensor, array in zip(tensors, mapped.theirs(params).values(), strict=True):
-                tensor.data = torch.as_tensor(np.ascontiguousarray(array)).to(tensor)
-            with torch.enable_grad(), _supplying(both_laws(model, eps), adapted.own_draws):
-                value = loss(module, torch.as_tensor(x).to(tensors[0]))
+    def run(params: Arrays, x: Array, eps: Array, **weights: Array) -> tuple[Any, Arrays]:
+        for tensor, array in zip(tensors, mapped.theirs(params).values(), strict=True):
+            tensor.data, tensor.grad = torch.as_tensor(np.ascontiguousarray(array)).to(tensor), None
+            tensor.requires_grad_()
+        given = {name: torch.as_tensor(array).to(tensors[0]) for name, array in weights.items()}
+        with torch.enable_grad(), uncompiled(), Supplying(both_laws(model, eps)) as supplying:
+            value = loss(module, torch.as_tensor(x).to(tensors[0]), **given)
             if not torch.is_tensor(value) or value.numel() != 1:
                 raise TypeError(f"the loss has to be one scalar tensor, not {getattr(value, 'shape', type(value))}")
-            grads = torch.autograd.grad(value, tensors, materialize_grads=True)
-        finally:
-            for tensor, data in saved:
-                tensor.data = data
+            torch.autograd.backward(value)
+        own_draws.extend(supplying.turns)
+        grads = [torch.zeros_like(tensor) if tensor.grad is None else tensor.grad for tensor in tensors]
         return value, mapped.ours(dict(zip(mapped.groups, (g.cpu().double().numpy() for g in grads), strict=True)))
 
-    adapted = Adapted(run)
-    return adapted
+    def reuses_noise() -> bool:
+        return 4 * len(set(own_draws)) < len(own_draws)
+
+    @contextmanager
+    def undisturbed() -> Iterator[None]:
+        own_draws.clear()
+        with _undisturbed(module):
+            yield
+
+    used = set(map(id, tensors))
+    unmapped = [path for path, p in own.items() if id(p) not in used and p.is_floating_point()]
+    return Adapted(run, takes_weights(loss), reuses_noise, unmapped, undisturbed)

@@ -25,7 +25,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from refvae.auditing import declared
-    from refvae.conformance.audit.report import AuditReport, no_vae
+    from refvae.conformance.report import VaeReport, cannot_tell
 
     if not Path(args.script).is_file():
         raise InputError(f"{args.script} is not a file")
@@ -40,10 +40,10 @@ def run(args: Namespace) -> int:
         finally:
             kill_all(process.pid)
         if result.exists():
-            report = AuditReport(**json.loads(result.read_text("utf-8")))
+            report = VaeReport(**json.loads(result.read_text("utf-8")))
         elif status:
             raise InputError(f"{args.script} stopped with status {status} before its first backward pass")
         else:
-            report = no_vae(NO_BACKWARD)
+            report = cannot_tell(NO_BACKWARD)
     show(args, vars(report), str(report))
     return STATUS[report.verdict]

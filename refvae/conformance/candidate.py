@@ -1,55 +1,43 @@
 """Calling a stranger's function, and finding out what kind of function it is."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from refvae.conformance.evidence import VALUE
-from refvae.conformance.variant import Case
-from refvae.errors import InputError
+from refvae.conformance.arrays import Unusable, as_numbers
+from refvae.conformance.reference.evidence import VALUE
+from refvae.conformance.reference.objective import Case
 from refvae.layout import Array, Arrays, Matrix
 from refvae.model import Model
 
-Candidate: TypeAlias = Callable[[Arrays, Array, Array], tuple[Any, Mapping[str, Any]]]
+Candidate: TypeAlias = Callable[..., tuple[Any, Mapping[str, Any]]]  # (params, x, eps), and perhaps weights=
 
 
 @dataclass(frozen=True)
 class Adapted:
-    """A candidate whose own draws were replaced by the reference's, with a fingerprint of each that it made."""
+    """A candidate made of someone's own code, whose draws are answered with the reference's noise."""
 
     run: Candidate
-    own_draws: list[bytes] = field(default_factory=list)
+    takes_weights: bool
+    reuses_noise: Callable[[], bool]  # whether its own draws, so far, would have been the same each time
+    unmapped: Sequence[str] = ()  # its parameters that are not the model's
+    undisturbed: Callable[[], AbstractContextManager[Any]] = nullcontext  # at the end, all its state is as it was
 
-    def __call__(self, params: Arrays, x: Array, eps: Array) -> tuple[Any, Mapping[str, Any]]:
-        return self.run(params, x, eps)
-
-
-class Unusable(InputError):
-    """The candidate raised, or what it returned cannot be compared."""
-
-
-def as_numbers(name: str, value: Any) -> Array:
-    """A float64 copy of an array, a number, or a framework's tensor."""
-    try:
-        if hasattr(value, "detach"):
-            value = value.detach().cpu().double().numpy()
-        if value is None or np.iscomplexobj(value):
-            raise TypeError(f"it is {'None' if value is None else 'complex'}")
-        return np.array(value, np.float64)
-    except (TypeError, ValueError) as error:
-        raise Unusable(f"{name} is not an array of real numbers: {error}") from None
+    def __call__(self, params: Arrays, x: Array, eps: Array, **weights: Array) -> tuple[Any, Mapping[str, Any]]:
+        with self.undisturbed():
+            return self.run(params, x, eps, **weights)
 
 
-def fits_in(bits: int, *arrays: Array) -> bool:
-    """Whether every number has at most this many significant bits: 24 for float32, 11 for half precision."""
-    return all(not np.any(np.ldexp(np.frexp(array[np.isfinite(array)])[0], bits) % 1) for array in arrays)
-
-
-def any_fits_in(bits: int, seen: Arrays) -> bool:
-    """Whether some block does, among those with too many different numbers to do so by chance."""
-    return any(fits_in(bits, block) for block in seen.values() if len(np.unique(block.flat[:1000])) > 3)
+def takes_weights(function: Callable[..., Any]) -> bool:
+    if isinstance(function, Adapted):
+        return function.takes_weights
+    with suppress(TypeError, ValueError):  # it has no signature
+        return "weights" in list(inspect.signature(function).parameters)[2:]
+    return False
 
 
 @dataclass
@@ -67,29 +55,37 @@ class Caller:
 
     def __call__(self, case: Case) -> Arrays:
         params = {name: self._turned(name, p, self.takes_transposed).copy() for name, p in case.params.items()}
+        weights = {} if case.weights is None else {"weights": case.weights.copy()}
+        run = self.candidate.run if isinstance(self.candidate, Adapted) else self.candidate
         try:
             with np.errstate(all="ignore"):
-                result = self.candidate(params, case.x.copy(), case.eps.copy())
+                result = run(params, case.x.copy(), case.eps.copy(), **weights)
         except Exception as error:
             given = f"x {case.x.shape} and eps {case.eps.shape}"
-            raise Unusable(f"The candidate raised {type(error).__name__}: {error} (it was given {given}).") from error
+            raise Unusable(f"the candidate raised {type(error).__name__}: {error} (it was given {given})") from error
         if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
-            raise Unusable(f"The candidate has to return (value, dict of gradients), not {type(result).__name__}.")
-        seen = {VALUE: as_numbers("The value", result[0]).ravel()}
+            raise Unusable(f"the candidate has to return (value, dict of gradients), not {type(result).__name__}")
+        seen = {VALUE: as_numbers("the value", result[0]).ravel()}
         if seen[VALUE].size != 1:
-            raise Unusable(f"The value has to be one number, not {seen[VALUE].size}: sum or average over the batch.")
+            raise Unusable(f"the value has to be one number, not {seen[VALUE].size}: sum or average over the batch")
         if missing := [name for name in params if result[1].get(name) is None]:
-            raise Unusable(f"The candidate returned no gradient for {', '.join(missing)}.")
+            raise Unusable(f"the candidate returned no gradient for {', '.join(missing)}")
         for name, block in case.params.items():
-            gradient = as_numbers(f"The gradient of {name}", result[1][name])
+            gradient = as_numbers(f"the gradient of {name}", result[1][name])
             seen[name] = self._turned(name, gradient, self.gives_transposed)
             if seen[name].shape != block.shape:
                 wanted = self._turned(name, block, self.gives_transposed).shape
-                raise Unusable(f"The gradient of {name} has shape {gradient.shape}; it has to be {wanted}.")
+                raise Unusable(f"the gradient of {name} has shape {gradient.shape}; it has to be {wanted}")
         if self.carried is None:
             return seen
         before, self.carried = self.carried, seen
         return {name: block if name == VALUE else block - before[name] for name, block in seen.items()}
+
+    def attempt(self, case: Case) -> Arrays | None:
+        """None if the candidate raises."""
+        with suppress(Unusable):
+            return self(case)
+        return None
 
 
 def callers(candidate: Candidate, model: Model, case: Case) -> Iterator[Caller]:

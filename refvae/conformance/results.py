@@ -1,27 +1,30 @@
 """Checking what a program in another language made of the test vectors."""
 
+import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from refvae.conformance.diagnosis import Diagnosis
-from refvae.conformance.evidence import TOLERANCE, VALUE, Evidence, Explanation
-from refvae.conformance.faults import options_for
-from refvae.conformance.limits import conclude, expectations, limits_at
-from refvae.conformance.review import VerifyReport, review
-from refvae.conformance.update import review_update
-from refvae.conformance.variant import Case, evaluate
+from refvae.conformance.catalogue import UNLISTED
+from refvae.conformance.finding import Finding
+from refvae.conformance.reference.evidence import TOLERANCE, VALUE, Evidence
+from refvae.conformance.reference.limits import find_limits
+from refvae.conformance.reference.objective import Case, Role
+from refvae.conformance.reference.review import Review, expectations, review
+from refvae.conformance.reference.search import Search
+from refvae.conformance.reference.variation import Hypothesis
+from refvae.conformance.report import VaeReport, write_report
+from refvae.conformance.update import Rule, Walk, judge_update
 from refvae.conformance.vectors import VERSION
 from refvae.errors import InputError
 from refvae.estimators import estimator_for
 from refvae.files import require_format
-from refvae.inputs import choose, positive
+from refvae.inputs import choose, kl_weight
 from refvae.layout import Array, Arrays
 from refvae.mlp import mlp_vae
 from refvae.model import Model
-from refvae.optimizers import Ascent
 
 
 @dataclass(frozen=True)
@@ -66,44 +69,70 @@ class Node:
         return {name: self[name].array(*block.shape) for name, block in model.layout.blocks.items()}
 
 
-def _first_stage(evidence: Evidence, right: Explanation, answers: list[Node]) -> Iterator[tuple[int, str, str]]:
+def _read_case(node: Node, model: Model, is_bound: bool) -> Case:
+    """The format tells a case's role by its name: "ordinary 0", "cut alike 1", "edge decoder.logits 17"."""
+    name, x = str(node["name"].value), node["x"].array(None, model.data_dim)
+    eps = node["eps"].array(*([None] if is_bound else []), len(x), model.latent_dim)
+    case = Case(name, node["params"].blocks(model), x, eps)
+    if edge := re.fullmatch(r"edge (\S+) (-?[\d.]+)", name):
+        return case._replace(role=Role.EDGE, is_cut=True, edge=(edge[1], float(edge[2])))
+    words = name.split()
+    return case._replace(role=Role.ALIKE if "alike" in words else Role.ORDINARY, is_cut=words[:1] == ["cut"])
+
+
+def _differing_stages(evidence: Evidence, right: Hypothesis, answers: list[Node]) -> Iterator[tuple[int, str, str]]:
     """Each intermediate result that was given and differs: its rank, its name, and a sentence."""
+    unweighted = right.setting({"weight": 1.0}).objective
     for case, answer in zip(evidence.cases, answers, strict=False):
-        stages = evaluate(right.variant, evidence.model, case).stages
-        if "log_q" not in stages:
-            stages = evaluate(replace(right.variant, estimator="pathwise"), evidence.model, case).stages | stages
+        stages = unweighted.intermediates(case)
+        stages["log_likelihood"] = stages["log_likelihood"] + right.constant
+        stages["row_h"] = stages["log_likelihood"] - right.weight * stages["kl"]
         if unknown := answer.value.keys() - {"name", "h", "G", *stages}:
             raise InputError(f"{answer.place} has the key {min(unknown)!r}; the stages are {', '.join(stages)}")
         for rank, (name, expected) in enumerate(stages.items()):
-            if name in answer.value:
-                expected = expected + right.variant.constant * (name in ("log_likelihood", "row_h"))
-                seen, size = answer[name].array(*expected.shape), np.abs(expected).max() + case.eps.shape[-1]
-                if (off := ~(np.abs(seen - expected) <= evidence.tolerance(right.variant) * size)).any():
-                    index = tuple(np.argwhere(off)[0].tolist())
-                    yield (
-                        rank,
-                        name,
-                        f"{name}{list(index)} of {case.name!r} is {seen[index]:.9g} for {expected[index]:.9g}",
-                    )
+            if name not in answer.value:
+                continue
+            seen, size = answer[name].array(*expected.shape), np.abs(expected).max() + case.eps.shape[-1]
+            if (is_off := ~(np.abs(seen - expected) <= evidence.tolerance(right) * size)).any():
+                index = tuple(np.argwhere(is_off)[0].tolist())
+                yield rank, name, f"{name}{list(index)} of {case.name!r} is {seen[index]:.9g} for {expected[index]:.9g}"
 
 
-def _check_trajectory(evidence: Evidence, found: Explanation, given: Node, answer: Node) -> VerifyReport:
+def _note_first_stage(evidence: Evidence, found: Review, answers: list[Node]) -> None:
+    right = found.reading.mended if found.is_explained else evidence.specified
+    differing = min(_differing_stages(evidence, right, answers), default=None, key=lambda entry: entry[0])
+    if differing:
+        found.measured["stage"], sentence = differing[1], f"{differing[1]}: {differing[2]}"
+    elif not found.is_right:
+        blocks = found.measured.get("blocks")
+        found.measured["stage"] = sentence = "G" if blocks and VALUE not in blocks else "h"
+    else:
+        return
+    if found.is_right:
+        found.part("stages").fail(UNLISTED, f"h and G are right, but not {sentence}")
+    else:
+        found.findings["balance"].notes.append(f"The first stage that differs is {sentence}.")
+
+
+def _judge_trajectory(evidence: Evidence, found: Hypothesis, given: Node, answer: Node) -> Finding:
     """Each step from where the program itself had got to, so that rounding cannot build up."""
     model, rates = evidence.model, given["rates"].array(None)
     data, indices = given["data"].array(None, model.data_dim), given["indices"].array(len(rates)).astype(int)
     eps = given["eps"].array(len(rates), *evidence.cases[0].eps.shape[:-2], model.latent_dim)
     params = [node.blocks(model) for node in (given["params"], *answer["eta"].items(len(rates)))]
-    steps = zip(params, indices, eps, strict=False)
-    outcomes = [evaluate(found.variant, model, Case("", p, data[[i]], e[..., None, :])) for p, i, e in steps]
-    gradients = np.array([model.layout.total(outcome.grads) for outcome in outcomes])
-    etas, floor = np.array([*map(model.pack, params)]), 0.1 * np.abs(rates[:, None] * gradients).max()
-    return review_update(Ascent(), etas, gradients, rates, 10 * evidence.tolerance(found.variant), floor)
+    steps = [Case("", p, data[[i]], e[..., None, :]) for p, i, e in zip(params, indices, eps, strict=False)]
+    gradients = np.array([model.layout.total(found.objective.evaluate(step).grads) for step in steps])
+    tolerance, floor = 10 * evidence.tolerance(found), 0.1 * np.abs(rates[:, None] * gradients).max()
+    walk = Walk(np.array([model.pack(p) for p in params]), gradients, rates, tolerance, tolerance / 100, floor)
+    finding = judge_update(Rule("ascent"), walk)
+    finding.notes.clear()
+    return finding
 
 
 @np.errstate(all="ignore")
 def verify_results(
     cases: Any, results: Any, *, beta: float = 1.0, expect: Mapping[str, Any] | str | None = None, strict: bool = False
-) -> VerifyReport:
+) -> VaeReport:
     """The diagnosis of `verify`, and the first stage that differs, from the two files' JSON objects."""
     require_format(cases, "cases", VERSION, "the cases")
     require_format(results, "results", VERSION, "the results")
@@ -114,42 +143,29 @@ def verify_results(
         raise InputError(f"cases.model does not hold the arguments of mlp_vae: {error}") from None
     estimator, precision = asked["estimator"].value, told["precision"].value
     choose("results.precision", precision, TOLERANCE)
-    draws, questions = [None] * estimator_for(model, estimator).bound, []
-    for node in asked["cases"].items():
-        x = node["x"].array(None, model.data_dim)
-        eps = node["eps"].array(*draws, len(x), model.latent_dim)
-        questions.append(Case(str(node["name"].value), node["params"].blocks(model), x, eps))
+    questions = [_read_case(node, model, estimator_for(model, estimator).bound) for node in asked["cases"].items()]
     answers = told["cases"].by_name([case.name for case in questions])
     observed = [{VALUE: answer["h"].array().ravel()} | answer["G"].blocks(model) for answer in answers]
     trajectories = asked["trajectories"].items()
     walks = told["trajectories"].by_name([str(node["name"].value) for node in trajectories])
-    n = sum(not case.name.startswith("edge") for case in questions)
-    evidence = Evidence(model, questions[:n], observed[:n], precision, estimator, positive("beta", beta))
-    if len(evidence.named("ordinary")) < 4 or not evidence.named("cut"):
+    n = sum(case.role is not Role.EDGE for case in questions)
+    evidence = Evidence(model, questions[:n], observed[:n], precision, estimator, kl_weight(beta))
+    if len(evidence.cases_of(Role.ORDINARY, is_cut=False)) < 4 or not evidence.cases_of(Role.ORDINARY, is_cut=True):
         raise InputError("the cases are not all there: write them again with `refvae cases`")
     expect = expectations(expect, estimator, model.settings["decoder_mean"])
+    if not all(np.isfinite(block).all() for seen in evidence.observed for block in seen.values()):
+        stages = _differing_stages(evidence, evidence.specified, answers)
+        finding = Finding(faults={UNLISTED: "some results are not finite at ordinary weights"})
+        return write_report({"results": finding}, stage=min(stages, default=(0, "h"))[1])
 
-    found = right = Explanation().setting(estimator=estimator, weight=beta)  # unless its conventions are certain
-    if all(np.isfinite(block).all() for seen in evidence.observed for block in seen.values()):
-        report, reading = review(Diagnosis(evidence, options_for(model, estimator)), expect)
-        found = reading.explanation
-        if report.kl_weight is not None:
-            right = reading.mended
-    else:
-        report = VerifyReport("fail", "some results are not finite at ordinary weights.")
-    if report:
-        limits = limits_at(evidence, found, list(zip(questions[n:], observed[n:], strict=True)))
-        report = replace(report, limits=report.limits | limits)
-    if differing := min(_first_stage(evidence, right, answers), default=None, key=lambda entry: entry[0]):
-        report = replace(
-            report.failing(f"The first stage that differs is {differing[1]}: {differing[2]}."), stage=differing[1]
-        )
-    elif not report:
-        stage = "G" if report.blocks and VALUE not in report.blocks else "h"
-        report = replace(report.failing(f"The first stage that differs is {stage}."), stage=stage)
+    found = review(Search(evidence), expect)
+    hypothesis = found.reading.hypothesis
+    if found.is_right:
+        find_limits(evidence, hypothesis, list(zip(questions[n:], observed[n:], strict=True)), found.findings)
+    _note_first_stage(evidence, found, answers)
     for given, walk in zip(trajectories, walks, strict=True):
-        if not (update := _check_trajectory(evidence, found, given, walk)) and report.kl_weight is not None:
-            text = f"In the trajectory {given['name'].value!r}: {update.explanation}"
-            report = replace(report.failing(text, *update.causes), stage=report.stage or "eta")
-            break
-    return conclude(report, expect, strict)
+        update = _judge_trajectory(evidence, hypothesis, given, walk)
+        if found.is_explained and not found.part("update").faults:
+            found.findings["update"] = update
+            found.measured |= {"stage": found.measured.get("stage", "eta")} if update.faults else {}
+    return found.report(expect, strict)

@@ -1,89 +1,198 @@
 """`verify_update`: does an optimizer take the step that its rule says?"""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from itertools import combinations
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from itertools import combinations, product
+from typing import Any
 
 import numpy as np
 
-from refvae.conformance.candidate import as_numbers, fits_in
-from refvae.conformance.review import VerifyReport
+from refvae.conformance.arrays import as_numbers, fits_in
+from refvae.conformance.catalogue import UNLISTED
+from refvae.conformance.finding import Finding
+from refvae.conformance.report import VaeReport, write_report
 from refvae.errors import InputError
 from refvae.inputs import choose, count, generator, positive
 from refvae.layout import Array, Seed
-from refvae.optimizers import OPTIMIZERS, Adagrad, Adam, Optimizer
+from refvae.optimizers import OPTIMIZERS
 
-STEPS = 100  # enough for a weight decay to show
+STEPS = 100
+IDLE = 6  # coordinates that get no gradient, where a weight decay is all that moves
+LARGEST_EPSILON = 1e-3
 
 
-class Rule(NamedTuple):
-    """An update rule as someone might have written it."""
+@dataclass(frozen=True)
+class Rule:
+    """An update rule as someone might have written it: a move is rate × direction / (√size + epsilon)."""
 
+    name: str
+    epsilon: float = 0.0
+    beta1: float = 0.0
+    beta2: float = 0.0
+    epsilon_place: str = "after"  # or "before" the bias correction, or "under the root"
+    accumulator: float = 0.0  # Adagrad's sum of squares starts here
+    corrected: tuple[str, ...] = ("m", "v")  # the moments that Adam corrects
+    counts_steps: bool = True
     sign: int = 1
     accumulates: bool = False
-    corrects: tuple[int | None, int | None] = (None, None)  # a fixed step count in each correction; −1: none
-    under_root: bool = False
-    epsilon_first: bool = False  # epsilon is added before the bias correction
+
+    def _adam(self, gradients: Array) -> Iterator[tuple[Array, Array, Array]]:
+        """Algorithm 1 of Kingma and Ba (2015): m̂, v̂, and the factor on epsilon."""
+        m = v = np.zeros(gradients.shape[1])
+        for t, g in enumerate(gradients, 1):
+            m = self.beta1 * m + (1 - self.beta1) * g
+            v = self.beta2 * v + (1 - self.beta2) * g**2
+            steps = t if self.counts_steps else 1
+            m_correction = 1 - self.beta1**steps if "m" in self.corrected else 1
+            v_correction = 1 - self.beta2**steps if "v" in self.corrected else 1
+            factor = v_correction**-0.5 if self.epsilon_place == "before" else 1.0
+            yield m / m_correction, v / v_correction, np.full_like(g, factor)
+
+    def terms(self, gradients: Array) -> tuple[Array, Array, Any]:
+        """At each step: the direction, the size, and the factor on epsilon."""
+        if self.accumulates:
+            gradients = gradients.cumsum(0)
+        if self.name == "adam":
+            direction, size, factor = map(np.array, zip(*self._adam(gradients), strict=True))
+            return direction, size, factor
+        if self.name == "adagrad":
+            return gradients, self.accumulator + (gradients**2).cumsum(0), 1.0
+        return gradients, np.ones_like(gradients), 0.0
+
+    def moves(self, gradients: Array, rates: Array) -> Array:
+        direction, size, factor = self.terms(gradients)
+        if self.epsilon_place == "under the root":
+            divisor = np.sqrt(size + self.epsilon)
+        else:
+            divisor = np.sqrt(size) + self.epsilon * factor
+        moves: Array = self.sign * rates[:, None] * direction / divisor
+        return moves
+
+    def with_epsilon_of(self, moves: Array, gradients: Array, rates: Array) -> "Rule":
+        """This rule with the epsilon that explains the first move of the coordinate whose gradient is least."""
+        direction, size, factor = (np.broadcast_to(each, gradients.shape)[0] for each in self.terms(gradients))
+        divisor = self.sign * rates[0] * direction / moves[0]
+        found = divisor**2 - size if self.epsilon_place == "under the root" else (divisor - np.sqrt(size)) / factor
+        epsilon = float(f"{found[np.where(direction != 0, size, np.inf).argmin()]:.3g}")
+        return replace(self, epsilon=epsilon) if 0 < epsilon <= LARGEST_EPSILON else self
 
 
-FAULTS: list[tuple[str, dict[str, Any], str]] = [
-    ("update-sign", {"sign": -1}, "The step goes the wrong way: it descends the ELBO."),
-    ("gradients-accumulate", {"accumulates": True}, "Gradients are not cleared between steps: they add up."),
-    ("adam-epsilon", {"under_root": True}, "Epsilon sits under the square root; it has to be added to the root."),
-    ("adam-bias-correction", {"corrects": (-1, -1)}, "The bias correction is missing."),
-    ("adam-bias-correction", {"corrects": (-1, None)}, "The first moment's bias correction is missing."),
-    ("adam-bias-correction", {"corrects": (None, -1)}, "The second moment's bias correction is missing."),
-    ("adam-bias-correction", {"corrects": (0, 0)}, "The bias correction ignores the step count."),
+@dataclass(frozen=True)
+class Slip:
+    cause: str
+    changes: dict[str, Any]
+    text: str = ""
+
+
+SLIPS = [Slip("update-sign", {"sign": -1}), Slip("gradients-accumulate", {"accumulates": True})]
+ADAMS_SLIPS = [
+    Slip("adam-epsilon", {"epsilon_place": "under the root"}),
+    Slip("adam-bias-correction", {"corrected": ()}, "the bias correction is missing"),
+    Slip("adam-bias-correction", {"corrected": ("v",)}, "the first moment's bias correction is missing"),
+    Slip("adam-bias-correction", {"corrected": ("m",)}, "the second moment's bias correction is missing"),
+    Slip("adam-bias-correction", {"counts_steps": False}, "the bias correction ignores the step count"),
 ]
+CONVENTIONS: dict[str, list[dict[str, Any]]] = {
+    "ascent": [{}],
+    "adam": [{}, {"epsilon_place": "before"}],
+    "adagrad": [{}, {"epsilon_place": "under the root"}, {"epsilon_place": "under the root", "accumulator": 0.1}],
+}
 
 
-def _moves(optimizer: Optimizer, rule: Rule, gradients: Array, rates: Array) -> Iterator[Array]:
-    """Each step's move. The state is the reference optimizer's; a rule changes only what is made of it."""
-    state = np.zeros((optimizer.slots, gradients.shape[1]))
-    for t, G in enumerate(gradients.cumsum(0) if rule.accumulates else gradients):
-        move = np.zeros_like(G)
-        optimizer.step(move, G.copy(), list(state), t, rates[t])
-        if isinstance(optimizer, Adam | Adagrad) and rule[2:] != Rule()[2:]:
-            m, v, second = G, state[-1], 1.0
-            if isinstance(optimizer, Adam):
-                steps = (t if fixed is None else np.inf if fixed < 0 else fixed for fixed in rule.corrects)
-                first, second = (optimizer.total_weights(step)[i] for i, step in enumerate(steps))
-                m, v, second = state[0] / first, v / second, second * (1 - optimizer.beta2)
-            epsilon = optimizer.epsilon / second ** ((0.5, 1)[rule.under_root] * rule.epsilon_first)
-            move = rates[t] * m / (np.sqrt(v + epsilon) if rule.under_root else np.sqrt(v) + epsilon)
-        yield rule.sign * move
+@dataclass(frozen=True)
+class Walk:
+    """The points that an optimizer went through, given these gradients of the ELBO."""
+
+    etas: Array  # (T + 1, n)
+    gradients: Array  # (T, n)
+    rates: Array  # (T,)
+    tolerance: float  # as a share of each coordinate's largest move, plus `floor`
+    rounding: float  # of a parameter
+    floor: float = 0.0
+
+    @property
+    def moves(self) -> Array:
+        return np.diff(self.etas, axis=0)
+
+    def slack(self, expected: Array) -> Array:
+        """A coordinate that is not meant to move has no rounding either."""
+        sizes = np.maximum(np.abs(self.etas[1:]), np.abs(self.etas[:-1]))
+        largest = np.abs(expected).max(0) + self.floor
+        slack: Array = self.tolerance * largest + self.rounding * sizes * (largest > 0)
+        return slack
+
+    def misses(self, rule: Rule) -> Array:
+        expected = rule.moves(self.gradients, self.rates)
+        is_met: Array = np.abs(self.moves - expected) <= self.slack(expected)
+        return ~is_met
+
+    def decay(self, rule: Rule) -> float | None:
+        """The weight decay that accounts for what the rule does not, if there is one."""
+        expected, shrinking = rule.moves(self.gradients, self.rates), -self.rates[:, None] * self.etas[:-1]
+        rest = self.moves - expected
+        decay = float(np.vdot(rest, shrinking) / np.vdot(shrinking, shrinking))
+        slack = self.slack(expected) + self.rounding * np.abs(self.etas[1:])
+        return decay if decay > 0 and (np.abs(rest - decay * shrinking) <= slack).all() else None
+
+    def least_decay(self, rule: Rule) -> float:
+        """The smallest weight decay that would have shown."""
+        slack = self.slack(rule.moves(self.gradients, self.rates)) + self.rounding / 16 * np.abs(self.etas[1:])
+        return float(np.nanmin(slack / np.abs(self.rates[:, None] * self.etas[:-1])))
 
 
-def review_update(
-    optimizer: Optimizer, etas: Array, gradients: Array, rates: Array, tolerance: float, floor: Array | float = 0.0
-) -> VerifyReport:
-    """Compare each move from etas[t] to etas[t + 1] with the rule's, given the gradients of the ELBO up to t.
+def _rules(declared: Rule, walk: Walk) -> Iterator[tuple[Rule, tuple[Slip, ...]]]:
+    """Ways to have written the rule, those with the fewest slips first."""
+    slips = SLIPS + ADAMS_SLIPS if declared.name == "adam" else SLIPS
+    for chosen, convention in product(
+        [c for n in range(3) for c in combinations(slips, n)], CONVENTIONS[declared.name]
+    ):
+        rule = replace(
+            declared, **convention | {name: value for slip in chosen for name, value in slip.changes.items()}
+        )
+        yield rule, chosen
+        if declared.epsilon:
+            yield rule.with_epsilon_of(walk.moves, walk.gradients, walk.rates), chosen
 
-    The tolerance is relative to each coordinate's largest move, plus `floor`.
-    """
-    moves, slack = np.diff(etas, axis=0), tolerance / 100 * np.maximum(np.abs(etas[1:]), np.abs(etas[:-1]))
 
-    def misses(rule: Rule) -> tuple[Array, Array]:
-        expected = np.array([*_moves(optimizer, rule, gradients, rates)])
-        return ~(np.abs(moves - expected) <= tolerance * (np.abs(expected).max(0) + floor) + slack), expected
+@np.errstate(all="ignore")
+def judge_update(declared: Rule, walk: Walk, is_epsilon_declared: bool = False) -> Finding:
+    finding = Finding()
+    for rule, slips in _rules(declared, walk):
+        decay = walk.decay(rule) if walk.misses(rule).any() else 0.0
+        if decay is None:
+            continue
+        for slip in slips:
+            finding.fail(slip.cause, slip.text)
+        if decay:
+            finding.fail("weight-decay", f"each step also shrinks the parameters, by about {decay:.1g} × the rate")
+        if is_epsilon_declared and rule.epsilon != declared.epsilon:
+            finding.fail(UNLISTED, f"epsilon is {rule.epsilon:g}, not the declared {declared.epsilon:g}")
+        finding.summary = f"all {len(walk.rates)} steps are those of {rule.name}"
+        if rule.accumulator:  # it hides epsilon
+            finding.summary += f", with an accumulator that starts at {rule.accumulator:g}"
+            finding.conventions["accumulator"] = rule.accumulator
+        elif rule.epsilon:
+            finding.summary += f", with an epsilon of {rule.epsilon:g}"
+            finding.conventions |= {"epsilon": rule.epsilon_place, "epsilon value": rule.epsilon}
+        if not finding.faults:
+            finding.notes.append(f"A weight decay below {walk.least_decay(rule):.1g} would not have shown.")
+        return finding
+    t, i = np.argwhere(walk.misses(declared))[0]
+    expected = declared.moves(walk.gradients, walk.rates)[t, i]
+    text = f"step {t} moves coordinate {i} by {walk.moves[t, i]:.9g}, and {declared.name} at rate {walk.rates[t]:g} by"
+    finding.fail(UNLISTED, f"{text} {expected:.9g}.\nThat fits no known mistake: are the settings those declared?")
+    return finding
 
-    adam = isinstance(optimizer, Adam)
-    for chosen in (chosen for n in range(3) for chosen in combinations(FAULTS, n)):
-        for first in (False, True)[: 1 + adam]:
-            rule = Rule(epsilon_first=first)._replace(**{k: v for _, changes, _ in chosen for k, v in changes.items()})
-            if not misses(rule)[0].any():
-                conventions = {"epsilon": "before" if first else "after"} if adam else {}
-                report = VerifyReport(
-                    "pass", f"all {len(moves)} steps are those of {optimizer}.", conventions=conventions
-                )
-                for cause, _, text in chosen:
-                    report = report.failing(text, cause)
-                return report
-    wrong, expected = misses(Rule())
-    t, i = np.argwhere(wrong)[0]
-    text = f"step {t} moves coordinate {i} by {moves[t, i]:.9g}; {optimizer} at rate {rates[t]:g} moves it by "
-    return VerifyReport("fail", f"{text}{expected[t, i]:.9g}. That fits no known mistake: are the settings these?")
+
+def _walk(step: Callable[[Array, Array], Any], gradients: Array) -> Array:
+    """The idle coordinates start away from 0. An optimizer that keeps its own parameters starts at 0 everywhere."""
+    etas = [np.where(gradients.any(0), 0, np.linspace(1, 2, gradients.shape[1], dtype=np.float32).astype(float))]
+    for gradient in gradients:
+        etas.append(as_numbers("what step returned", step(etas[-1].copy(), gradient.copy())))
+        if etas[-1].shape != gradient.shape:
+            raise InputError(f"step returned shape {etas[-1].shape}; it has to return the new eta, {gradient.shape}")
+    etas[0] = np.where(etas[1] == 0, 0, etas[0])
+    return np.array(etas)
 
 
 def verify_update(
@@ -95,30 +204,28 @@ def verify_update(
     size: int = 48,
     rng: Seed = 0,
     **settings: float,
-) -> VerifyReport:
+) -> VaeReport:
     """Call step(eta, gradient) → new eta 100 times, on vectors (size,). It starts fresh, and keeps its state.
 
     The gradient is that of the `objective`: the "elbo", to ascend, or the "loss", to descend. `optimizer` is
-    "ascent", "adagrad" or "adam", and `settings` are its epsilon, beta1 and beta2.
+    "ascent" (or "sgd"), "adagrad" or "adam", and `settings` are its epsilon, beta1 and beta2.
     """
+    name = choose("optimizer", optimizer, {name: name for name in OPTIMIZERS} | {"sgd": "ascent"})
     try:
-        rule = choose("optimizer", optimizer, OPTIMIZERS)(**settings)
+        rule = Rule(name, **vars(OPTIMIZERS[name](**settings)))
     except TypeError:
         raise InputError(f"{optimizer} does not take all of the settings {', '.join(settings)}") from None
-    sign, size, rate = (
-        choose("objective", objective, {"elbo": 1, "loss": -1}),
-        count("size", size, 8),
-        positive("rate", rate),
+    sign = choose("objective", objective, {"elbo": 1, "loss": -1})
+    size, rate = count("size", size, 8), positive("rate", rate)
+    idle = min(IDLE, size // 4)
+    scales = np.append(np.logspace(0, -9, size - idle), np.zeros(idle))  # down to epsilon's, to show where it is added
+    gradients = (generator(rng).normal(0.5, size=(STEPS, size)) * scales).astype(np.float32).astype(float)
+    etas = _walk(step, sign * gradients)
+    is_single = fits_in(24, etas)
+    rounding = 1e-6 if is_single else 1e-14
+    tolerance = (1e-4 if is_single else 1e-6) + rounding / 8 / (1 - rule.beta2)  # 1 − β₂ keeps few digits
+    finding = judge_update(
+        rule, Walk(etas, gradients, np.full(STEPS, rate), tolerance, rounding), "epsilon" in settings
     )
-    # Sizes down to epsilon's own show where epsilon is added.
-    gradients = (
-        (generator(rng).normal(0.5, size=(STEPS, size)) * np.logspace(0, -9, size)).astype(np.float32).astype(float)
-    )
-    etas = [np.zeros(size)]
-    for G in gradients:
-        etas.append(as_numbers("what step returned", step(etas[-1].copy(), sign * G)))
-        if etas[-1].shape != G.shape:
-            raise InputError(f"step returned shape {etas[-1].shape}; it has to return the new eta, {G.shape}")
-    single = fits_in(24, *etas)
-    report = review_update(rule, np.array(etas), gradients, np.full(STEPS, rate), 1e-4 if single else 1e-6)
-    return replace(report, conventions=report.conventions | {"precision": "float32" if single else "float64"})
+    finding.conventions["precision"] = "float32" if is_single else "float64"
+    return write_report({"update": finding})

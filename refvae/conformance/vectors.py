@@ -6,13 +6,17 @@ from typing import Any
 import numpy as np
 
 from refvae.conformance.design import edge_cases, noise_like, ordinary_cases
-from refvae.conformance.evidence import VALUE, Evidence, Explanation
-from refvae.conformance.faults import options_for
-from refvae.conformance.limits import kinds_of_limit
-from refvae.conformance.variant import Case, Variant, evaluate
+from refvae.conformance.formula import Formula
+from refvae.conformance.links import LINKS
+from refvae.conformance.reference.evidence import VALUE, Evidence
+from refvae.conformance.reference.kls import has_standard_kl, with_formula
+from refvae.conformance.reference.limits import kinds_of_limit
+from refvae.conformance.reference.objective import Case, Objective
+from refvae.conformance.reference.variation import Hypothesis, Mistake
+from refvae.conformance.slips import REVERSED
 from refvae.conformance.verify import case_shape
 from refvae.errors import InputError
-from refvae.estimators import applicable, estimate
+from refvae.estimators import estimate
 from refvae.inputs import count, generator
 from refvae.layout import Array, Seed
 from refvae.model import Model
@@ -32,32 +36,37 @@ def _plain(value: Any) -> Any:
 
 def _catches(evidence: Evidence) -> Iterator[str]:
     """The faults that would change the value or the gradient of the evidence's one case."""
-    model, right = evidence.model, Explanation(variant=Variant(estimator=evidence.estimator))
-    options = [option for option in options_for(model, evidence.estimator) if option.review]
-    trials = [(option.name, right.adding(option).setting(noise_number=0.5)) for option in options]
-    if "analytic-kl" in applicable(model) and evidence.cases[0].eps.ndim == 2:  # these need the exact KL
-        trials += [
-            (o.name, right.setting(estimator="analytic-kl").adding(o)) for o in options if o.slot == "kl formula"
-        ]
+    model, right, variations = evidence.model, evidence.specified, evidence.variations()
+    mistakes = [each for each in variations if isinstance(each, Mistake)]
+    trials = [(each.name, right.adding(each).setting({each.slot: 0.5})) for each in mistakes]
+    if has_standard_kl(model) and not evidence.is_bound:
+        closed_form = next(each for each in variations if each.name == "analytic")
+        reversed_kl = Mistake("kl formula", "kl-reversed", with_formula(Formula(REVERSED, -0.5), LINKS["log-variance"]))
+        trials.append((reversed_kl.name, right.adding(closed_form, reversed_kl)))
     weights = {
         "likelihood-averaged": model.data_dim,
         "kl-averaged": 1 / model.latent_dim,
         "kl-weighted": 2,
         "kl-sign": -1,
     }
-    trials += [(name, right.setting(weight=weight)) for name, weight in weights.items()]
+    trials += [(name, right.setting({"weight": weight})) for name, weight in weights.items()]
     yield from (name for name, trial in trials if evidence.wrong_blocks(trial))
     yield "kl-constant"
-    yield from ["gaussian-constant-dropped"] * (model.settings["likelihood"] == "gaussian")
-    yield from ["iwae-log-k-missing"] * (evidence.cases[0].eps.ndim == 3)
+    if "log_var" in model.likelihood.heads(model.data_dim):
+        yield "gaussian-constant-dropped"
+    if evidence.is_bound:
+        yield "iwae-log-k-missing"
 
 
 def _case(model: Model, case: Case, estimator: str) -> dict[str, Any]:
     h, G = estimate(model, model.pack(case.params), case.x, case.eps, estimator)
     evidence = Evidence(model, [case], [{VALUE: np.array([h])} | model.unpack(G)], "float32", estimator)
-    catches = kinds_of_limit(case) if case.name.startswith("edge") else dict.fromkeys(_catches(evidence))
-    stages = evaluate(Variant(estimator=estimator), model, case).stages
-    return case._asdict() | {"catches": list(catches), "expected": stages | {"h": h, "G": model.unpack(G)}}
+    catches = kinds_of_limit(case) if case.edge else list(dict.fromkeys(_catches(evidence)))
+    expected = evidence.specified.objective.intermediates(case)
+    if evidence.specified.objective.estimator.exact_kl:
+        del expected["log_prior"], expected["log_q"]
+    inputs = {"name": case.name, "params": case.params, "x": case.x, "eps": case.eps}
+    return inputs | {"catches": catches, "expected": expected | {"h": h, "G": model.unpack(G)}}
 
 
 def _trajectory(model: Model, case: Case, estimator: str, rng: np.random.Generator) -> dict[str, Any]:
@@ -79,7 +88,7 @@ def make_cases(model: Model, estimator: str = "pathwise", rng: Seed = 0) -> dict
     count("the number of parameters, for portable cases,", model.layout.size, most=MOST_PARAMETERS)
     rng = generator(rng)
     cases = ordinary_cases(model, case_shape(model, estimator, None, None), rng)
-    edges = edge_cases(model, next(case for case in cases if case.name.startswith("cut")), Variant())
+    edges = edge_cases(model, next(case for case in cases if case.is_cut), Hypothesis(Objective.of(model)))
     return {
         "format": "refvae-cases",
         "version": VERSION,

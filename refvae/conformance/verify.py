@@ -1,48 +1,57 @@
-"""`verify`: is this implementation right and, if not, what did its author do?"""
+"""`verify`: is this port of the reference right, down to every parameter's gradient?"""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from refvae.conformance.candidate import (
-    Adapted,
-    Caller,
-    Candidate,
-    Unusable,
-    any_fits_in,
-    callers,
-    fits_in,
-    relative_change,
-    rounding,
+from refvae.conformance.arrays import Unusable, any_fits_in, fits_in
+from refvae.conformance.candidate import Adapted, Caller, Candidate, callers, relative_change, rounding, takes_weights
+from refvae.conformance.catalogue import UNLISTED
+from refvae.conformance.design import (
+    edge_cases,
+    noise_like,
+    ordinary_cases,
+    unlike_sizes,
+    with_grey_data,
+    with_positive_scale,
+    with_row_weights,
 )
-from refvae.conformance.design import edge_cases, noise_like, ordinary_cases, unlike_sizes
-from refvae.conformance.diagnosis import Diagnosis
-from refvae.conformance.evidence import TOLERANCE, VALUE, Evidence
-from refvae.conformance.faults import options_for
-from refvae.conformance.limits import conclude, expectations, limits_at
-from refvae.conformance.review import VerifyReport, review
-from refvae.conformance.variant import Case
+from refvae.conformance.finding import Finding
+from refvae.conformance.other_network import describe_difference, review_without_networks
+from refvae.conformance.reference.evidence import TOLERANCE, VALUE, Evidence, head_blocks
+from refvae.conformance.reference.limits import find_limits
+from refvae.conformance.reference.objective import Case, Objective
+from refvae.conformance.reference.review import Review, expectations, review
+from refvae.conformance.reference.search import Search
+from refvae.conformance.report import VaeReport, cannot_tell, write_report
 from refvae.errors import InputError
 from refvae.estimators import estimator_for
-from refvae.inputs import count, generator, positive
+from refvae.inputs import count, generator, kl_weight
 from refvae.layout import Arrays, Seed
 from refvae.model import Model
 
-VARIES = (
-    "two identical calls gave different results, so the candidate draws noise of its own (or has dropout). "
-    "Make it use the eps that it is given, of shape {}. refvae.adapters does that for code that draws this shape; "
-    'if yours draws k values a row, pass estimator="iwae" and k=, or set its k to 1.'
+OWN_NOISE = (
+    "two identical calls gave different results: the code draws noise of its own, has dropout, or keeps some state. "
+    "Make it use the eps that it is given, of shape {}; refvae.adapters does that for code that draws this shape. "
+    'If yours draws k values a row, pass estimator="iwae" and k=. refvae.audit needs none of this.'
+)
+WARM_UP = (
+    "two identical calls gave the same gradient to the decoder and different ones to the encoder: the KL's weight "
+    "changes from call to call, as with a warm-up counter. Hold it fixed, and declare it with beta=."
 )
 COARSE = (
-    "the candidate's rounding is that of half precision or TF32, which hides mistakes. Run it in float32 or "
-    "float64: turn off autocast, set torch.backends.cuda.matmul.allow_tf32 = False, or ask JAX for the "
-    '"highest" matmul precision.'
+    "the rounding is that of half precision or TF32, which hides mistakes. Run the code in float32 or float64: turn "
+    'off autocast, set torch.backends.cuda.matmul.allow_tf32 = False, or ask JAX for the "highest" matmul precision. '
+    "refvae.audit judges the objective in any precision."
 )
-ACCUMULATES = "Each call adds its gradient to the last one's: gradients are not cleared between steps."
-REUSES = "Left to itself, the code draws the same noise at every call: its random key or seed is fixed."
-IGNORES = "The decoder's gradient does not depend on the noise given: z = μ, or something else stands in for ε."
+USUAL_BATCH_SIZES = (128, 100, 64, 32, 256, 16)
+
+
+class CannotTell(Exception):
+    """The message says why, and what to do."""
 
 
 def case_shape(model: Model, estimator: str, batch_size: int | None, k: int | None) -> tuple[int, ...]:
@@ -52,6 +61,176 @@ def case_shape(model: Model, estimator: str, batch_size: int | None, k: int | No
     if not estimator_for(model, estimator).bound:
         return (rows,)
     return next(sizes) if k is None else count("k", k, 2, 10**4), rows
+
+
+def _is_finite(seen: Arrays) -> bool:
+    return all(np.isfinite(block).all() for block in seen.values())
+
+
+@dataclass
+class Examination:
+    """One candidate, in one layout of its weights."""
+
+    caller: Caller
+    cases: list[Case]
+    estimator: str
+    beta: float
+    expect: dict[str, Any]
+    rng: np.random.Generator
+    needs_positive_scale: bool = False
+
+    def choose_cases(self) -> None:
+        """Code that takes the log of the data, or of its scale head, is defined on fewer cases."""
+        model = self.caller.model
+        if _is_finite(self.caller(self.cases[0])):
+            return
+        if model.likelihood.takes_grey and _is_finite(self.caller(with_grey_data(self.cases[0]))):
+            self.cases = [with_grey_data(case) for case in self.cases]
+        elif _is_finite(self.caller(with_positive_scale(model, self.cases[0]))):
+            self.cases = [with_positive_scale(model, case) for case in self.cases]
+            self.needs_positive_scale = True
+
+    def require_repeatable(self) -> None:
+        """Gradients that add up from call to call are a fault that can be undone. Any other change is beyond us."""
+        first, second, third = (self.caller(self.cases[0]) for _ in range(3))
+        tolerance = TOLERANCE["float32"] / 10 if fits_in(24, *first.values()) else 100 * TOLERANCE["float64"]
+        if not max(relative_change(first, second), relative_change(first, third)) > tolerance:
+            return
+        grown = {name: 2 * block - first[name] for name, block in second.items()}
+        has_same_value = relative_change({VALUE: first[VALUE]}, third) <= tolerance
+        if has_same_value and relative_change(third, grown) <= TOLERANCE["float32"]:
+            self.caller.carried = third
+            return
+        of_decoder = {name: first[name] for name in self.caller.model.decoder.blocks}
+        is_only_the_kl = relative_change(of_decoder, second) <= tolerance and any(
+            relative_change({name: block}, second) > tolerance for name, block in first.items() if name != VALUE
+        )
+        raise CannotTell(WARM_UP if is_only_the_kl else OWN_NOISE.format(self.cases[0].eps.shape))
+
+    def not_finite(self, case: Case, seen: Arrays) -> VaeReport:
+        finding = Finding()
+        log_weight = Objective.of(self.caller.model, self.estimator).evaluate(case).value
+        if case.eps.ndim == 3 and log_weight < -85:  # where e^h leaves float32
+            finding.fail(
+                "overflow",
+                f"the result is not finite at log weights of {log_weight:.0f}: take the largest out before exp",
+            )
+            return write_report({"balance": finding})
+        bad = [name for name, block in seen.items() if not np.isfinite(block).all()]
+        finding.fail(UNLISTED, f"at ordinary weights (the case {case.name!r}) these are not finite: {', '.join(bad)}")
+        return write_report({"candidate": finding})
+
+    def run(self) -> Review | VaeReport:
+        caller, model = self.caller, self.caller.model
+        self.choose_cases()
+        if not _is_finite(first := caller(self.cases[0])):
+            return self.not_finite(self.cases[0], first)
+        self.require_repeatable()
+        observed = [caller(case) for case in self.cases]
+        for case, seen in zip(self.cases, observed, strict=True):
+            if not _is_finite(seen):
+                return self.not_finite(case, seen)
+        last_layer = head_blocks(model.decoder)  # its gradient does not jump at a ReLU's kink
+        noises = [rounding(caller, case, self.rng) for case in self.cases[:2]]
+        noise = min(max(each[name] for name in last_layer) for each in noises)
+        is_stored_single = fits_in(24, *(seen[VALUE] for seen in observed))
+        is_rounded_single = min(max(each[VALUE], noise) for each in noises) > 1e-10
+        precision = "float32" if is_stored_single or is_rounded_single else "float64"
+        evidence = Evidence(model, self.cases, observed, precision, self.estimator, self.beta)
+        variations = evidence.variations()
+        if self.needs_positive_scale:  # a head that has to be positive is σ, or σ²
+            variations = [each for each in variations if each.slot != "scale" or each.name in ("sigma", "variance")]
+        found = review(Search(evidence, variations), self.expect)
+        if not found.is_explained:
+            if noise > 5e-6 or any_fits_in(11, {name: observed[0][name] for name in last_layer}):
+                raise CannotTell(COARSE)
+            is_value_wrong = VALUE in found.measured["blocks"]
+            if is_value_wrong and (difference := describe_difference(caller, evidence, self.rng)):
+                return review_without_networks(caller, evidence, difference, self.expect)
+            self._check_noise_is_used(evidence, found)
+        self._add_habits(found)
+        if found.is_right:
+            cut = next(case for case in self.cases if case.is_cut)
+            edges = [(case, caller.attempt(case)) for case in edge_cases(model, cut, found.reading.hypothesis)]
+            find_limits(evidence, found.reading.hypothesis, edges, found.findings)
+        return found
+
+    def _check_noise_is_used(self, evidence: Evidence, found: Review) -> None:
+        model, case, seen = evidence.model, evidence.cases[0], evidence.observed[0]
+        other = self.caller(case._replace(eps=noise_like(model, case.eps.shape, self.rng)))
+        blocks = model.decoder.blocks
+        if any(seen[name].any() for name in blocks) and all(np.array_equal(other[name], seen[name]) for name in blocks):
+            found.part("sample").faults.pop(UNLISTED, None)
+            found.part("sample").fail("noise-ignored", "the decoder's gradient does not depend on the noise given")
+
+    def _add_habits(self, found: Review) -> None:
+        """What showed in the calls, and not in their results."""
+        caller = self.caller
+        is_transposed = caller.takes_transposed or caller.gives_transposed
+        found.findings["balance"].conventions["weights"] = "(in, out)" if is_transposed else "(out, in)"
+        networks = found.part("networks")
+        networks.summary = "every parameter's gradient follows from the objective's"
+        if not found.is_explained and not networks.faults:
+            networks.doubt = "the error may hide a fault here"
+        if caller.carried:
+            found.part("update").fail("gradients-accumulate")
+        if isinstance(caller.candidate, Adapted) and caller.candidate.reuses_noise():
+            found.part("sample").fail("noise-reused")
+        if not self.beta:
+            found.part("kl").doubt = "a KL of weight 0 leaves no trace in the gradient; refvae.audit can judge it"
+
+
+def _rank(outcome: Review | VaeReport) -> int:
+    """In the wrong layout, square weights look like other networks, or like an error."""
+    if not isinstance(outcome, Review):
+        return 3
+    if outcome.has_other_networks:
+        return 2
+    return 0 if outcome.is_explained else 1
+
+
+def _examine(candidate: Candidate, model: Model, shape: tuple[int, ...], **settings: Any) -> Review | VaeReport:
+    cases, outcomes = ordinary_cases(model, shape, settings["rng"]), []
+    if takes_weights(candidate):
+        cases = [with_row_weights(case, settings["rng"]) for case in cases]
+    for caller in callers(candidate, model, cases[0]):
+        outcomes.append(Examination(caller, cases, **settings).run())
+        if _rank(outcomes[-1]) == 0:
+            break
+    return min(outcomes, key=_rank)
+
+
+def _fixed_batch_size(outcome: Review | VaeReport, rows: int, beta: float) -> int | None:
+    """A batch size at which an unexplained weight would be right, if one term were divided by that fixed number."""
+    if not (beta and isinstance(outcome, Review) and outcome.is_explained):
+        return None
+    if not outcome.findings["balance"].is_unexplained:
+        return None
+    ratio = outcome.reading.hypothesis.weight / beta
+    sizes = [size for size in (rows / ratio, rows * ratio) if 2 <= size <= 4096 and abs(size - round(size)) < 1e-2]
+    return round(sizes[0]) if sizes else None
+
+
+def _examine_at_its_own_size(
+    candidate: Candidate, model: Model, shape: tuple[int, ...], **settings: Any
+) -> Review | VaeReport:
+    """Code that insists on a batch size, without having said so, is given it."""
+    try:
+        outcome = _examine(candidate, model, shape, **settings)
+    except Unusable as complaint:
+        for rows in USUAL_BATCH_SIZES if complaint.__cause__ else ():
+            try:
+                return _examine(candidate, model, (*shape[:-1], rows), **settings)
+            except Unusable:
+                continue
+        raise
+    rows = _fixed_batch_size(outcome, shape[-1], settings["beta"]) or 0
+    again = _examine(candidate, model, (*shape[:-1], rows), **settings) if rows else None
+    if isinstance(again, Review) and again.is_right:
+        raise CannotTell(
+            f"one term is divided by a fixed {rows}, which is right only at that size: pass batch_size={rows}."
+        )
+    return outcome
 
 
 def verify(
@@ -65,78 +244,30 @@ def verify(
     batch_size: int | None = None,
     k: int | None = None,
     rng: Seed = 0,
-) -> VerifyReport:
+) -> VaeReport:
     """Compare candidate(params, x (B, D), eps (B, K)) → (value, gradients by name) with the reference.
 
     `estimator="iwae"` declares the bound, and eps is then (k, B, K); `beta` declares a KL weight. `expect` pins
     conventions: "specified", or a dict like `report.conventions`. `strict` makes limits of range failures.
+    A candidate with a parameter `weights` (B,) is given a weight for each row's term.
     """
     if not callable(candidate) or not isinstance(model, Model):
         raise InputError("verify takes a function candidate(params, x, eps), and then a refvae model")
-    rng, beta, shape = generator(rng), positive("beta", beta), case_shape(model, estimator, batch_size, k)
+    shape = case_shape(model, estimator, batch_size, k)
     expect = expectations(expect, estimator, model.settings.get("decoder_mean", "linear"))
-    cases, reports = ordinary_cases(model, shape, rng), []
+    settings = {"estimator": estimator, "beta": kl_weight(beta), "expect": expect, "rng": generator(rng)}
+    examine = _examine_at_its_own_size if batch_size is None else _examine
     try:
-        for caller in callers(candidate, model, cases[0]):
-            reports.append(_examine(caller, cases, estimator, beta, expect, rng))
-            if reports[-1].kl_weight is not None or reports[-1].verdict == "inconclusive":
-                return conclude(reports[-1], expect, strict)
+        with candidate.undisturbed() if isinstance(candidate, Adapted) else nullcontext():
+            outcome = examine(candidate, model, shape, **settings)
+    except CannotTell as reason:
+        return cannot_tell(str(reason))
     except Unusable as complaint:
-        reports.append(VerifyReport("fail", str(complaint)))
-    return reports[0]
-
-
-def _examine(
-    caller: Caller, cases: list[Case], estimator: str, beta: float, expect: dict[str, Any], rng: np.random.Generator
-) -> VerifyReport:
-    """The report on the candidate in one weight layout."""
-    model = caller.model
-    if model.likelihood.takes_grey and not all(np.isfinite(block).all() for block in caller(cases[0]).values()):
-        cases = [case._replace(x=0.125 + 0.625 * case.x) for case in cases]  # it may take the log of the data
-    repeats = [caller(cases[0]) for _ in range(3)]
-    _require_finite(repeats[0], cases[0])
-    if max(relative_change(repeats[0], again) for again in repeats[1:]) > TOLERANCE["float32"]:
-        grown = {name: 2 * block - repeats[0][name] for name, block in repeats[1].items()}
-        if relative_change(repeats[2], grown) > TOLERANCE["float32"]:
-            return VerifyReport("inconclusive", VARIES.format(cases[0].eps.shape))
-        caller.carried = repeats[2]
-    observed = [_require_finite(caller(case), case) for case in cases]
-    noises = [rounding(caller, case, rng) for case in cases[:2]]
-    single = fits_in(24, *repeats[0].values()) or min(max(noise.values()) for noise in noises) > 1e-10
-    evidence = Evidence(model, cases, observed, "float32" if single else "float64", estimator, beta)
-    report, reading = review(Diagnosis(evidence, options_for(model, estimator)), expect)
-    last_layer = [*model.decoder.blocks][-2:]  # its gradient does not jump at a ReLU's kink
-    coarse = min(max(noise[name] for name in last_layer) for noise in noises) > 5e-6
-    if report.kl_weight is None and (coarse or any_fits_in(11, observed[0])):
-        return VerifyReport("inconclusive", COARSE)
-
-    layout = "(in, out)" if caller.takes_transposed or caller.gives_transposed else "(out, in)"
-    report = replace(report, conventions=report.conventions | {"weights": layout})
-    if caller.carried:
-        report = report.failing(ACCUMULATES, "gradients-accumulate")
-    if isinstance(caller.candidate, Adapted) and 4 * len(set(own := caller.candidate.own_draws)) < len(own):
-        report = report.failing(REUSES, "noise-reused")
-    if report.kl_weight is None and "noise-ignored" not in report.causes and observed[0][last_layer[0]].any():
-        other = caller(cases[0]._replace(eps=noise_like(model, cases[0].eps.shape, rng)))
-        if all(np.array_equal(other[name], observed[0][name]) for name in model.decoder.blocks):
-            report = report.failing(IGNORES, "noise-ignored")
-    if report.verdict == "pass":
-        edges = edge_cases(model, cases[evidence.named("cut")[0]], reading.explanation.variant)
-        limits = limits_at(evidence, reading.explanation, [(case, _attempt(caller, case)) for case in edges])
-        report = replace(report, limits=report.limits | limits)
-    return report
-
-
-def _attempt(caller: Caller, case: Case) -> Arrays | None:
-    try:
-        return caller(case)
-    except Unusable:
-        return None
-
-
-def _require_finite(seen: Arrays, case: Case) -> Arrays:
-    if bad := [
-        name if name == VALUE else f"gradient of {name}" for name, b in seen.items() if not np.isfinite(b).all()
-    ]:
-        raise Unusable(f"At ordinary weights (the case {case.name!r}) these are not finite: {', '.join(bad)}.")
-    return seen
+        if isinstance(candidate, Adapted):  # it was not written for our cases
+            return cannot_tell(
+                f"{complaint}. Pass batch_size= if it needs one, or use refvae.audit with your own batch."
+            )
+        finding = Finding()
+        finding.fail(UNLISTED, str(complaint))
+        return write_report({"candidate": finding})
+    return outcome.report(expect, strict) if isinstance(outcome, Review) else outcome

@@ -182,3 +182,52 @@ def test_a_bound_whose_draws_are_made_in_a_loop():
         return torch.stack(weights).logsumexp(0).mean() - np.log(4)
 
     refvae.verify(from_torch(Net(), bound, MODEL, NAMES), MODEL, estimator="iwae", k=4).require()
+
+
+SQUARE = refvae.mlp_vae(11, 3, (8, 8))
+LAYERS = {name.removesuffix(".weight"): block.shape for name, block in SQUARE.layout.blocks.items() if block.shape[1:]}
+
+
+def square_loss(layer, x, normal):
+    hidden = jnp.tanh(layer("encoder.hidden1", jnp.tanh(layer("encoder.hidden0", x))))
+    mean, log_var = layer("encoder.mean", hidden), layer("encoder.log_var", hidden)
+    z = mean + jnp.exp(log_var / 2) * normal(mean.shape)
+    logits = layer("decoder.logits", jnp.tanh(layer("decoder.hidden1", jnp.tanh(layer("decoder.hidden0", z)))))
+    return (jax.nn.softplus(logits) - x * logits).sum() + (mean**2 + jnp.exp(log_var) - 1 - log_var).sum() / 2
+
+
+def test_equinox_with_square_layers_and_an_imported_normal():
+    from jax.random import normal
+
+    eqx = pytest.importorskip("equinox")
+
+    class Layers(eqx.Module):
+        layers: list
+        activation: object = jnp.tanh
+
+    def loss(net, x, key):
+        by_name = dict(zip(LAYERS, net.layers, strict=True))
+        return square_loss(lambda name, a: jax.vmap(by_name[name])(a), x, lambda shape: normal(key, shape))
+
+    net = Layers([eqx.nn.Linear(n, m, key=jax.random.key(0)) for m, n in LAYERS.values()])
+    names = {name: f"layers.{index}" for index, name in enumerate(LAYERS)}
+    refvae.verify(from_jax(loss, net, SQUARE, names), SQUARE).require()
+
+
+def test_flax_nnx_holding_its_own_random_state():
+    nnx = pytest.importorskip("flax.nnx")
+
+    class Layers(nnx.Module):
+        def __init__(self, rngs):
+            self.rngs = rngs
+            for name, (m, n) in LAYERS.items():
+                setattr(self, name.replace(".", "_"), nnx.Linear(n, m, rngs=rngs))
+
+    graph, weights, rest = nnx.split(Layers(nnx.Rngs(0)), nnx.Param, ...)
+
+    def loss(weights, x, key):
+        net = nnx.merge(graph, weights, rest, copy=True)
+        return square_loss(lambda name, a: getattr(net, name.replace(".", "_"))(a), x, net.rngs.normal)
+
+    names = {name: name.replace(".", "_") for name in LAYERS}
+    refvae.verify(from_jax(loss, weights, SQUARE, names), SQUARE).require()

@@ -200,6 +200,7 @@ def test_a_loss_that_branches_on_its_arrays_as_grad_allows():
 
 def test_bad_input_and_the_users_own_exception():
     with pytest.raises(refvae.InputError, match="returned a tuple"):
-        refvae.audit(lambda tree: (plain(tree, X, KEY), {}), TREE)
+        refvae.audit(lambda tree: (plain(tree, X, KEY), 1.0), TREE)
+    refvae.audit(lambda tree: (plain(tree, X, KEY), {}), TREE).require()
     with pytest.raises(KeyError):
         refvae.audit(lambda tree: tree["absent"], TREE)

@@ -1,6 +1,7 @@
 """Ways to write a step in PyTorch. Each is audited as it is, and again with a fault, which has to be found."""
 
 import copy
+import gc
 import os
 from functools import partial
 
@@ -407,3 +408,16 @@ def test_a_loss_that_is_no_vae(loss, reason):
 def test_bad_input(arguments, options, message):
     with pytest.raises(refvae.InputError, match=message):
         refvae.audit(*arguments, **options)
+
+
+@pytest.mark.parametrize("wrap", [lambda loss: {"loss": loss, "rows": 3}, lambda loss: (loss, {"rows": 3})])
+def test_a_loss_that_comes_with_metrics(wrap):
+    assert_passes(audit(total=lambda error, kl: wrap(error + kl)))
+
+
+@pytest.mark.parametrize(("maximize", "causes"), [(False, ["update-sign"]), (True, [])])
+def test_a_backward_pass_from_the_elbo(maximize, causes):
+    gc.collect()
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], maximize=maximize)
+    assert audit(total=lambda error, kl: (-error - kl).backward()).causes == causes
+    del optimizer

@@ -12,9 +12,10 @@ import torch
 
 import refvae
 from refvae.conformance.design import ordinary_case
+from tests.conformance.formulas import random_vae, untruths
 from tests.conformance.suspects import FAULTS, random_pair, random_suspect
 
-EACH, PAIRS, UNLISTED, RIGHT = 8, 100, 40, 1000
+EACH, PAIRS, UNLISTED, RIGHT, CHANGED = 8, 100, 40, 1000, 400
 ALIASES = {"variance-as-scale": "kl-sigma-for-variance", "kl-sigma-for-variance": "variance-as-scale"}
 # In these pairs the first fault leaves the second nothing to change, or makes the same function as it.
 MASKS = [
@@ -76,17 +77,40 @@ def row(name, trials, tally, gradcheck=""):
     )
 
 
-if __name__ == "__main__":
-    rng = np.random.default_rng(int(sys.argv[1]) if sys.argv[1:] else 0)
-    print("| Candidates | Tried | Failed | Named | Also misnamed | Failed by `gradcheck` |\n" + "|---" * 6 + "|")
-    for fault in FAULTS:
-        suspects = [random_suspect(rng, fault, dtype=dtype) for dtype in [torch.float32, torch.float64] * (EACH // 2)]
-        tally = sum(map(judge, suspects), Counter())
-        for suspect in suspects:  # stl is right, but is no derivative: do not let it count for gradcheck
-            suspect.kl = suspect.kl.replace("stl", "sampled")
-        row(f"`{fault}`", EACH, tally, sum(gradcheck_objects(suspect, rng) for suspect in suspects))
+def catalogued(rng):
+    print("| Candidates for `verify` | Tried | Failed | Named | Also misnamed | Failed by `gradcheck` |")
+    print("|---" * 6 + "|")
+    dtypes = [torch.float32, torch.float64] * (EACH // 2)
+    suspects = [random_suspect(rng, fault, dtype=dtype) for fault in FAULTS for dtype in dtypes]
+    tally = sum(map(judge, suspects), Counter())
+    for suspect in suspects:  # stl is right, but is no derivative: do not let it count for gradcheck
+        suspect.kl = suspect.kl.replace("stl", "sampled")
+    by_gradcheck = sum(gradcheck_objects(suspect, rng) for suspect in suspects)
+    row(f"One of {len(FAULTS)} faults", len(suspects), tally, by_gradcheck)
     row("Two faults", PAIRS, sum((judge(random_pair(rng)) for _ in range(PAIRS)), Counter()))
     row("One entry off by 1e-6 (named: its block)", UNLISTED, sum((unlisted(rng) for _ in range(UNLISTED)), Counter()))
     rights = [random_suspect(rng) for _ in range(RIGHT)]
     print(f"| Right (failed: any verdict but pass) | {RIGHT} | {sum(not verify(s, s) for s in rights)} | | | |")
-    print("seconds a call: median {:.2f}, 95% {:.2f}, most {:.2f}".format(*np.quantile(seconds, [0.5, 0.95, 1])))
+    print("\nseconds a call: median {:.2f}, 95% {:.2f}, most {:.2f}\n".format(*np.quantile(seconds, [0.5, 0.95, 1])))
+
+
+def changed_formulas(rng):
+    """A quarter of the VAEs are right; each of the others has a slip in one formula."""
+    tally = Counter()
+    for part in [None, "sample", "kl", "likelihood"] * (CHANGED // 4):
+        vae = random_vae(rng, part)
+        for check, report in vae.reports(rng).items():
+            found = untruths(vae, report)
+            tally.update((check, each) for each in [*found, f"{'wrong' if part else 'right'}: {report.verdict}"])
+            if found:
+                print(check, found, vae.formulas[part or "kl"], report, file=sys.stderr)
+    columns = ["right: pass", "wrong: fail", "wrong: inconclusive", "right, and failed", "wrong, and passed"]
+    columns += ["a right part blamed", "a wrong number"]
+    print(f"| Check | {' | '.join(map(str.capitalize, columns))} |\n" + "|---" * (len(columns) + 1) + "|")
+    for check in ("audit", "verify", "verify_step"):
+        print(f"| `{check}` | {' | '.join(str(tally[check, column]) for column in columns)} |")
+
+
+if __name__ == "__main__":
+    for table in (catalogued, changed_formulas):
+        table(np.random.default_rng(int(sys.argv[1]) if sys.argv[1:] else 0))

@@ -1,12 +1,14 @@
-"""The test suite's own power: python -m tests.bench.mutants [FILE ...]
+"""The test suite's own power: python -m tests.bench.mutants [--diagnosis] [--every N] [FILE ...]
 
-Makes one small change at a time to a copy of the core (an operator, a number, a comparison, a condition, a dropped
-sign, function or statement), runs the core's tests on it, and lists the changes that no test noticed. Needs fork.
+Makes one small change at a time to a copy of the core, or of the diagnosis (an operator, a number, a comparison, a
+condition, a dropped sign, function or statement), runs its tests, and lists the changes that none noticed. Needs fork.
 """
 
+import argparse
 import ast
 import copy
 import hashlib
+import itertools
 import os
 import shutil
 import signal
@@ -29,6 +31,8 @@ TESTS = [
     "distributions",
     "test_hypotheses.py",
 ]
+DIAGNOSIS = ["conformance/**/[!_]*.py"]
+DIAGNOSIS_TESTS = ["conformance", "adapters"]
 SWAPS = {
     ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Div, ast.Div: ast.Mult, ast.FloorDiv: ast.Mult, ast.Pow: ast.Mult,
     ast.BitOr: ast.BitAnd, ast.BitAnd: ast.BitOr, ast.And: ast.Or, ast.Or: ast.And, ast.Lt: ast.LtE, ast.LtE: ast.Lt,
@@ -98,6 +102,8 @@ class Hurry:
 
     def pytest_collection_modifyitems(self, items):
         items.sort(key=lambda item: -self.killers.get(item.nodeid, 0))
+        if "tests.precise" not in sys.modules:
+            return
         precise, compute = sys.modules["tests.precise"], sys.modules["tests.precise"].estimate
 
         def remembered(model, *args):
@@ -115,12 +121,12 @@ class Hurry:
             os._exit(1)
 
 
-def survives(folder, killers):
+def survives(folder, killers, tests):
     if not (child := os.fork()):
-        signal.alarm(120)
+        signal.alarm(600)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         options = ["--assert=plain", "--tb=no", "-p", "no:cacheprovider", "-p", "no:xdist", "-k", "not pytorch_loop"]
-        os._exit(pytest.main([*options, *(f"tests/{name}" for name in TESTS)], [Hurry(killers, folder)]))
+        os._exit(pytest.main([*options, *(f"tests/{name}" for name in tests)], [Hurry(killers, folder)]))
     status = os.waitpid(child, 0)[1]
     if status and (folder / "killer").exists():
         killers[(folder / "killer").read_text()] = max(killers.values(), default=0) + 1
@@ -128,6 +134,13 @@ def survives(folder, killers):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--diagnosis", action="store_true")
+    parser.add_argument("--every", type=int, default=1, help="try only one mutant in so many")
+    parser.add_argument("files", nargs="*")
+    options = parser.parse_args()
+    patterns, tests = (DIAGNOSIS, DIAGNOSIS_TESTS) if options.diagnosis else (CORE, TESTS)
+    turns = itertools.cycle(range(options.every))
     for library in ("scipy.stats", "scipy.integrate", "mpmath", "hypothesis.extra.numpy"):
         __import__(library)  # once, before the forks
     with tempfile.TemporaryDirectory() as scratch:
@@ -137,15 +150,17 @@ if __name__ == "__main__":
         shutil.copy(ROOT / "setup.cfg", folder)
         os.chdir(folder)
         sys.modules.pop("tests")
-        assert survives(folder, killers), "the tests fail without any mutant"
+        assert survives(folder, killers, tests), "the tests fail without any mutant"
         sys.dont_write_bytecode = True
-        for path in (path for pattern in sys.argv[1:] or CORE for path in sorted(Path("refvae").glob(pattern))):
+        for path in (path for pattern in options.files or patterns for path in sorted(Path("refvae").glob(pattern))):
             original = path.read_text("utf-8")
             for cached in path.parent.glob(f"__pycache__/{path.stem}.*"):
                 cached.unlink()
             for change in mutants(tree := ast.parse(original)):
+                if next(turns):
+                    continue
                 path.write_text(ast.unparse(tree), "utf-8")
-                tally[alive := survives(folder, killers)] += 1
+                tally[alive := survives(folder, killers, tests)] += 1
                 if alive:
                     print(f"{path}:{change}", flush=True)
             path.write_text(original, "utf-8")

@@ -11,8 +11,10 @@ from PIL import Image  # comes with Matplotlib
 from scipy.stats import norm
 
 import refvae
-from refvae.conformance.variant import Case, Variant, evaluate
-from refvae.distributions.logistic import Uniform
+from refvae.conformance.reference.kls import kl_variations
+from refvae.conformance.reference.objective import Case, Objective
+from refvae.conformance.reference.samples import sample_variations
+from refvae.conformance.reference.variation import Hypothesis
 from refvae.optimizers import Adam
 from refvae.plots import BLUE, GREY, ORANGE, STYLE, slide
 
@@ -20,17 +22,17 @@ FOLDER = Path(__file__).parents[2] / "notes" / "pictures"
 GREEN = "#009e73"
 X = np.array([[3.0]])
 LATENTS = 6
-MISTAKES = {
-    "no mistake": {},
-    "kl-sigma-for-variance": {"kl_power": 0.5},
-    "variance-as-scale": {"sampler_power": 2.0},
-    "likelihood-averaged": {"weight": 64.0},
-    "sample-detached": {"z_flows": False},
-    "kl-averaged": {"weight": 1 / LATENTS},
-    "noise-ignored": {"noise": lambda eps, _: 0 * eps},
-    "noise-uniform": {"noise": lambda eps, _: Uniform().from_normal(eps)},
-    "kl-detached": {"kl_flows": False},
-}
+MISTAKES = [
+    "no mistake",
+    "kl-sigma-for-variance",
+    "variance-as-scale",
+    "likelihood-averaged",
+    "sample-detached",
+    "kl-averaged",
+    "noise-ignored",
+    "noise-uniform",
+    "kl-detached",
+]
 
 
 def toy(mean, variance, copies=1):
@@ -157,15 +159,22 @@ def differences():
     return figure
 
 
-def train(variant, model, x, steps=1500):
+def train(objective, model, x, steps=1500):
     """Adam on a variant's objective. Every variant gets the same start, rows and noise."""
     rng, adam = np.random.default_rng(0), Adam()
     eta, state = model.init(rng), np.zeros((adam.slots, model.layout.size))
     for t in range(steps):
         rows, eps = x[rng.integers(len(x), size=100)], rng.normal(size=(100, model.latent_dim))
-        outcome = evaluate(variant, model, Case("step", model.unpack(eta), rows, eps))
+        outcome = objective.evaluate(Case("step", model.unpack(eta), rows, eps))
         adam.step(eta, model.layout.total(outcome.grads), state, t, 0.01 * (1 - t / steps))
     return eta
+
+
+def with_mistake(model, name):
+    variations = [*sample_variations(model, is_bound=False), *kl_variations(model, "analytic-kl")]
+    first = [variation for variation in variations if variation.name == name][:1]
+    weight = {"likelihood-averaged": model.data_dim, "kl-averaged": 1 / model.latent_dim}.get(name, 1)
+    return Hypothesis(Objective.of(model, "analytic-kl")).adding(*first).setting({"weight": weight}).objective
 
 
 def mistakes():
@@ -173,8 +182,8 @@ def mistakes():
     figure, (copies, samples, bars) = slide(title, 1, 3, width_ratios=[5, 6, 6], gridspec_kw={"wspace": 0.08})
     x, model = (refvae.load_data("digits") > 0.5).astype(float), refvae.mlp_vae(64, LATENTS, hidden=(48,))
     training, test, scores, decoded, drawn = np.delete(x, np.s_[::7], 0), x[::7], [], [], []
-    for name, changes in MISTAKES.items():
-        eta = train(Variant(estimator="analytic-kl", **changes), model, training)
+    for name in MISTAKES:
+        eta = train(with_mistake(model, name), model, training)
         terms = refvae.elbo_terms(model, eta, test)
         print(f"  {name:<22}", *(f"{term} {value}" for term, value in terms.items()), sep="  ")
         scores.append((-terms["log_likelihood"].value, terms["kl"].value))

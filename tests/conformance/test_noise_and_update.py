@@ -88,3 +88,30 @@ def test_pytorchs_optimizers_pass(name, theirs):
         return p
 
     refvae.verify_update(step, name, 0.01, objective="loss").require()
+
+
+def with_optax(optimizer):
+    states = []
+
+    def step(eta, gradient):
+        eta, gradient = eta.astype("f4"), gradient.astype("f4")
+        move, state = optimizer.update(gradient, states.pop() if states else optimizer.init(eta), eta)
+        states.append(state)
+        return eta + move
+
+    return step
+
+
+def test_optaxs_optimizers():
+    optax = pytest.importorskip("optax")
+
+    def report(optimizer, name, **settings):
+        return refvae.verify_update(with_optax(optimizer), name, 0.01, objective="loss", **settings)
+
+    report(optax.sgd(0.01), "sgd").require()
+    report(optax.adagrad(0.01), "adagrad").require()
+    report(optax.adam(0.01, b2=0.9999), "adam", beta2=0.9999).require()
+    decayed = report(optax.adamw(0.01), "adam")
+    assert decayed.causes == ["weight-decay"]
+    assert "0.0001" in str(decayed)
+    assert "1e-07" in str(report(optax.adam(0.01, eps=1e-7), "adam"))

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import refvae
 from refvae import strategies
 from refvae.conformance.design import ordinary_case
-from refvae.conformance.variant import Variant, evaluate
+from refvae.conformance.reference.objective import Objective
 from refvae.estimators import ESTIMATORS
 from tests.helpers import assert_close, exponential_model, sigma_model
 
@@ -32,10 +32,10 @@ def spoiled(change, candidate=None):
 
 
 @given(strategies.models(), st.data())
-def test_the_plain_variant_is_the_reference(model, data):
+def test_the_objective_with_no_stage_replaced_is_the_reference(model, data):
     estimator = data.draw(strategies.estimators(model))
     case = ordinary_case(model, "", (2, 3) if ESTIMATORS[estimator].bound else (3,), np.random.default_rng(0))
-    outcome = evaluate(Variant(estimator=estimator), model, case)
+    outcome = Objective.of(model, estimator).evaluate(case)
     h, G = refvae.estimate(model, model.pack(case.params), case.x, case.eps, estimator)
     assert_close([outcome.value, *model.layout.total(outcome.grads)], [h, *G])
 
@@ -92,9 +92,9 @@ def test_pairs_are_named(pair):
 
 def test_the_report_reads_like_a_review():
     report = refvae.verify(Suspect(MODEL, ("kl-averaged",)), MODEL)
-    assert "weight 0.333333 = 1/latent_dim: it is averaged over the latents" in str(report)
-    assert "The likelihood and its gradient are right." in str(report)
-    with pytest.raises(AssertionError, match="averaged over the latents"):
+    assert "the KL has weight 0.333333, not 1: the KL is divided by the 3 latents" in str(report)
+    assert report.parts["likelihood"] == "pass"
+    with pytest.raises(AssertionError, match="divided by the 3 latents"):
         report.require()
 
 
@@ -198,7 +198,7 @@ def test_overflow_and_a_clamped_log_variance_are_limits():
     def clamps(p, x, eps):
         return Suspect(MODEL)(p | {"encoder.log_var.bias": p["encoder.log_var.bias"].clip(-30, 20)}, x, eps)
 
-    assert set(refvae.verify(clamps, MODEL).limits) == {"log-var-clamped"}
+    assert set(refvae.verify(clamps, MODEL).limits) == {"log-var-clamped", "gradient-mismatch"}  # it is not undone
 
 
 class TensorFloat32(Suspect):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import cache, partial
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,10 @@ from jax.extend.core import Literal
 
 from refvae.adapters.frames import is_users, written_seed
 from refvae.adapters.jax_step.operations import DRAWN, Jax, bind, is_jaxs_own, kind_of, rerun
-from refvae.conformance.audit.step.graph import Backward, Graph, Kind, Node, Place, Recording, history, walk
+from refvae.adapters.returned import the_loss
+from refvae.conformance.audit.step.graph import Backward, Graph, Kind, Node, Recording, history, walk
 from refvae.conformance.audit.step.replay import Unmodelled
-from refvae.errors import InputError
+from refvae.conformance.finding import Place
 
 LONGEST_LOOP = 1000  # a longer scan is taken as one layer
 NEEDS_NUMBERS = (
@@ -32,7 +33,8 @@ def _node(like: Any, kind: Kind, inputs: Sequence[Node] = (), **fields: Any) -> 
 
 
 class Reader:
-    def __init__(self) -> None:
+    def __init__(self, keeps_networks: bool) -> None:
+        self.keeps_networks = keeps_networks  # then no operation is a layer, and a replay runs the whole step
         self.graph = Graph()
         self.outer_functions: set[str] = set()  # those that were running at the first layer
         self._callers: list[CodeType] = []  # of the equation being read
@@ -73,6 +75,7 @@ class Reader:
         if name in ("jit", "pjit", "closed_call", "remat2", "checkpoint"):
             return self.read(params.get("jaxpr") or params["call_jaxpr"], inputs, place)
         kind = kind_of(equation, inputs)
+        kind = Kind.OTHER if kind is Kind.LAYER and self.keeps_networks else kind
         if kind is Kind.LAYER and not self.outer_functions:
             self.outer_functions = {code.co_qualname for code in self._callers}
         outputs = []
@@ -192,23 +195,27 @@ def _arguments(leaves: list[tuple[Any, Any]], is_data_traced: bool) -> dict[int,
     return nodes
 
 
-def _trace(loss: Callable[..., Any], args: Sequence[Any], is_data_traced: bool) -> Recording:
+class Traced(NamedTuple):
+    value: Node
+    arguments: list[Node]  # of the arrays among them, in order
+    outer_functions: set[str]
+
+
+def trace(
+    loss: Callable[..., Any], args: Sequence[Any], is_data_traced: bool = True, keeps_networks: bool = False
+) -> Traced:
     leaves, structure = jax.tree.flatten_with_path(tuple(args))
     nodes = _arguments(leaves, is_data_traced)
 
     def traced(*arrays: Any) -> Any:
         given = {position: leaf for position, (_, leaf) in enumerate(leaves)} | dict(zip(nodes, arrays, strict=True))
         with nullcontext() if is_data_traced else jax.ensure_compile_time_eval():
-            value = loss(*jax.tree.unflatten(structure, given.values()))
-        if not isinstance(value, jax.Array) or value.size != 1:
-            found = f"an array of shape {value.shape}" if isinstance(value, jax.Array) else f"a {type(value).__name__}"
-            raise InputError(f"the loss returned {found}; it has to return the one scalar that is differentiated")
-        return value
+            return the_loss(loss(*jax.tree.unflatten(structure, given.values())), jax.Array)
 
     jaxpr = jax.make_jaxpr(traced)(*(node.value for node in nodes.values()))
-    reader = Reader()
+    reader = Reader(keeps_networks)
     (value,) = reader.read(jaxpr, list(nodes.values()))
-    return Recording(value, Jax(), outer_functions=reader.outer_functions)
+    return Traced(value, list(nodes.values()), reader.outer_functions)
 
 
 def record(loss: Callable[..., Any], args: Sequence[Any]) -> Recording:
@@ -218,5 +225,6 @@ def record(loss: Callable[..., Any], args: Sequence[Any]) -> Recording:
     """
     for is_data_traced in (True, False):
         with suppress(*NEEDS_NUMBERS):
-            return _trace(loss, args, is_data_traced)
+            traced = trace(loss, args, is_data_traced)
+            return Recording(traced.value, Jax(), outer_functions=traced.outer_functions)
     raise Unmodelled("its Python code reads numbers that depend on the parameters, which `jax.jit` would refuse too")

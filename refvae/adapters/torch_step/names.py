@@ -5,6 +5,13 @@ import torch
 from refvae.adapters.frames import frames
 
 
+def _readable(variable: str, path: str) -> str:
+    """A path such as `2.weight` says nothing without the variable that holds its module."""
+    path = path.replace("_orig_mod.", "").replace("_torch_params.", "").replace("/", ".")
+    is_bare = "." not in path or path[0].isdigit()
+    return f"{variable}.{path}" if is_bare and variable != "self" else path
+
+
 class Names:
     """A parameter's path in the outermost module that the running code holds."""
 
@@ -22,12 +29,12 @@ class Names:
 
     def _search(self, wanted: int) -> None:
         for frame in reversed(list(frames())):
-            modules = [value for value in list(frame.f_locals.values()) if issubclass(type(value), torch.nn.Module)]
-            modules = [module for module in modules if "_modules" in vars(module)]  # not those still being built
-            self._buffers |= {id(buffer): buffer for module in modules for buffer in module.buffers()}
-            listings = [dict(module.named_parameters()) for module in modules]
-            for listing in sorted(listings, key=len, reverse=True):
-                for path, parameter in listing.items():
-                    self._paths.setdefault(id(parameter), path.replace("_orig_mod.", ""))
+            held = [each for each in list(frame.f_locals.items()) if issubclass(type(each[1]), torch.nn.Module)]
+            modules = {name: module for name, module in held if "_modules" in vars(module)}  # not those being built
+            self._buffers |= {id(buffer): buffer for module in modules.values() for buffer in module.buffers()}
+            listings = {name: dict(module.named_parameters()) for name, module in modules.items()}
+            for name in sorted(listings, key=lambda name: -len(listings[name])):
+                for path, parameter in listings[name].items():
+                    self._paths.setdefault(id(parameter), _readable(name, path))
             if wanted in self._paths:
                 return

@@ -6,14 +6,15 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from refvae.adapters.frames import frames, here, written_seed
 from refvae.adapters.torch_step.memory import Tensors
 from refvae.adapters.torch_step.names import Names
 from refvae.adapters.torch_step.operations import Input, Operation, describe, rerun
 from refvae.adapters.torch_step.plain_steps import plain_steps, shift_and_scale
-from refvae.conformance.audit.step.graph import DRAWS, Graph, Kind, Node, Place, walk
+from refvae.adapters.torch_step.supplying import Watcher
+from refvae.conformance.audit.step.graph import DRAWS, Graph, Kind, Node, walk
+from refvae.conformance.finding import Place
 
 COPIES = {Kind.STOP, Kind.MOVE}
 
@@ -26,11 +27,9 @@ def _fixed_seed(generator: torch.Generator) -> Place | None:
     return written_seed((frame.f_code for frame in frames()), generator.initial_seed())
 
 
-class Recorder(TorchDispatchMode):
-    """It watches below autograd, where `vmap`, autocast, scripts and every library have become plain operations."""
-
+class Recorder(Watcher):  # type: ignore[no-untyped-call]
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.graph = Graph()
         self.tensors = Tensors()
         self.layers = 0  # how many have run
@@ -41,10 +40,6 @@ class Recorder(TorchDispatchMode):
         self._surrogates: WeakKeyDictionary[Node, Node] = WeakKeyDictionary()
         self._names = Names()
         self._autograd_counts = True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or else the first operation imports the compiler, which takes seconds
 
     @contextmanager
     def ignoring_autograd(self) -> Iterator[None]:

@@ -1,8 +1,9 @@
 """Running a step under the recorder, with the parts of autograd that the recorder cannot see from below."""
 
-import sys
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NoReturn
 from unittest.mock import patch
@@ -10,10 +11,11 @@ from unittest.mock import patch
 import torch
 
 from refvae.adapters.frames import frames, here
+from refvae.adapters.returned import the_loss
 from refvae.adapters.torch_step.operations import Torch
 from refvae.adapters.torch_step.recorder import Recorder, node_like
+from refvae.adapters.torch_step.supplying import uncompiled
 from refvae.conformance.audit.step.graph import Backward, Kind, Node, Recording, history
-from refvae.errors import InputError
 
 FUNCTION = torch.autograd.function._SingleLevelFunction  # every autograd.Function is applied through it
 
@@ -80,8 +82,15 @@ def _note_hook(recorder: Recorder, tensor: torch.Tensor, hook: Callable[[torch.T
         node.hooks.append(cache(partial(_follow, recorder, node, tensor.device, changed, [node])))
 
 
-def _recording(recorder: Recorder, loss: torch.Tensor, is_partial: bool = False) -> Recording:
-    return Recording(recorder.read(loss), Torch(), recorder.decisions, recorder.outer_functions, is_partial)
+def _recording(recorder: Recorder, loss: torch.Tensor) -> Recording:
+    return Recording(recorder.read(loss), Torch(), recorder.decisions, recorder.outer_functions)
+
+
+def _optimizers_descend() -> bool:
+    """Whether the program has optimizers, and all of them lower what was differentiated."""
+    optimizers = [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)]
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    return bool(groups) and all(group.get("maximize") is False and group["lr"] > 0 for group in groups)
 
 
 @contextmanager
@@ -100,7 +109,8 @@ def watching(at_backward: Callable[[Recording], NoReturn]) -> Iterator[Recorder]
             with recorder.ignoring_autograd():
                 return run_backward(losses, weights, keeps_graph, *args, **kwargs)
         total: Any = sum((loss * weight).sum() for loss, weight in zip(losses, weights, strict=True))
-        recording = _recording(recorder, total, is_partial=keeps_graph)
+        total = torch.func.debug_unwrap(total)  # as torch.func.grad has wrapped it
+        recording = replace(_recording(recorder, total), is_partial=keeps_graph, is_lowered=_optimizers_descend)
         running = {frame.f_code.co_qualname for frame in frames()}
         for node in history(recording.loss):
             if node.fixed_seed and node.fixed_seed.function in running:
@@ -109,12 +119,10 @@ def watching(at_backward: Callable[[Recording], NoReturn]) -> Iterator[Recorder]
         return at_backward(recording)
 
     with ExitStack() as stack:
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(uncompiled())
         stack.enter_context(patch.object(FUNCTION, "apply", classmethod(partial(_apply_function, recorder))))
         stack.enter_context(patch.object(torch.Tensor, "register_hook", noting_hook))
         stack.enter_context(patch.object(torch.autograd, "_engine_run_backward", backward))
-        stack.enter_context(torch.jit._fuser.optimized_execution(False))  # or a script would run without autograd
         stack.enter_context(recorder)
         yield recorder
 
@@ -130,7 +138,4 @@ def record(loss: Callable[..., Any], args: Sequence[Any]) -> Recording:
             value = loss(*args)
     except ReachedBackward as reached:
         return reached.recording
-    if not torch.is_tensor(value) or value.numel() != 1:
-        found = f"a tensor of shape {tuple(value.shape)}" if torch.is_tensor(value) else f"a {type(value).__name__}"
-        raise InputError(f"the loss returned {found}; it has to return the one scalar that is differentiated")
-    return _recording(recorder, value)
+    return _recording(recorder, the_loss(value, torch.Tensor))

@@ -5,14 +5,15 @@ Each entry of a head is given one of the edges, so that one run tries them all, 
 
 import numpy as np
 
-from refvae.conformance.audit.finding import Finding
 from refvae.conformance.audit.latents.kl_search import RightKl
 from refvae.conformance.audit.latents.sample import last_copy
-from refvae.conformance.audit.latents.sampler import LINKS, Link, Sampler
+from refvae.conformance.audit.latents.sampler import Sampler
 from refvae.conformance.audit.likelihood.matching import Match
 from refvae.conformance.audit.step.graph import Kind, Node, between_layers, cuts
 from refvae.conformance.audit.step.replay import Flow, Point, flat, overrides_gradient, unflat
 from refvae.conformance.audit.step.terms import WeightedSum
+from refvae.conformance.finding import Finding
+from refvae.conformance.links import LINKS, Link
 from refvae.layout import Array
 
 LOG_VAR_EDGES = (5, -5, 10, -10, -15, 21, -31, 40, -60)
@@ -32,7 +33,7 @@ def likelihood_edges(match: Match, terms: list[Node], loss: WeightedSum, finding
     """If a layer's output is itself the density's one head h, each entry's gradient is w (mean(h) − x)."""
     outputs, density = loss.step.outputs(terms), match.form.density
     layers = [node for node in outputs if node.kind is Kind.LAYER]
-    if len(density.heads(1)) > 1 or match.form.is_joint or len(layers) != 1:
+    if match.form.is_joint or len(density.heads(1)) > 1 or len(layers) != 1:
         return
 
     def point(entries: Array) -> Point:
@@ -54,16 +55,13 @@ def likelihood_edges(match: Match, terms: list[Node], loss: WeightedSum, finding
     is_off = np.abs(at_edges - first - change) > 10 * _tolerance(terms) * (np.abs(change) + np.abs(first))
     is_finite, is_zero = np.isfinite(at_edges), np.array(edges)[edge_of_entry] == 0
     troubles = {
-        "kink-at-zero": (is_off & is_zero, "the slope is wrong, as when max and abs build the loss,"),
-        "log-clamped": (
-            is_off & is_finite & ~is_zero,
-            "the likelihood's gradient is lost to a clamp, a guard or rounding",
-        ),
-        "overflow": (~is_finite & (weight != 0), "the likelihood's gradient is not finite"),
+        "kink-at-zero": is_off & is_zero,
+        "log-clamped": is_off & is_finite & ~is_zero,
+        "overflow": ~is_finite & (weight != 0),
     }
-    for limit, (is_troubled, text) in troubles.items():
+    for limit, is_troubled in troubles.items():
         if (edge := _mildest(edges, edge_of_entry, is_troubled)) is not None:
-            finding.limits[limit] = f"{text} at {name.replace('_', ' ')} = {edge:g}"
+            finding.limit(limit, f"at {name.replace('_', ' ')} = {edge:g}")
 
 
 def _scale_at(sampler: Sampler, link: Link, log_var: Array, mean: float) -> Point:
@@ -87,7 +85,7 @@ def _note_bounds(sampler: Sampler, link: Link, finding: Finding) -> None:
     bounds += [f"above {highest:.3g}"] if highest < 59 else []
     if bounds:
         finding.conventions["log-variance"] = "clamped"
-        finding.limits["log-var-clamped"] = f"the log-variance cannot go {' or '.join(bounds)}"
+        finding.limit("log-var-clamped", " and ".join(bounds))
     if lowest > -99 and not has_hard_floor:
         finding.conventions["sigma floor"] = float(f"{np.exp(lowest / 2):.3g}")
 
@@ -122,10 +120,10 @@ def latent_edges(kl: RightKl, sampler: Sampler, loss: WeightedSum, sample: Findi
     if overrides_gradient(between_layers(ends)):
         is_wrong |= is_off(of_z(Flow.UNHOOKED), of_z(Flow.TRUE), 1e-3)
     troubles = {
-        "overflow": (~np.isfinite(own), "the KL's gradient is not finite"),
-        "gradient-mismatch": (is_wrong, "the gradient is not the derivative of the value"),
-        "log-q-cancels": (is_off(own, true, unit) & (log_var < 0) & kl.is_sampled, "log q loses its digits"),
+        "overflow": ~np.isfinite(own),
+        "gradient-mismatch": is_wrong,
+        "log-q-cancels": is_off(own, true, unit) & (log_var < 0) & kl.is_sampled,
     }
-    for limit, (is_troubled, text) in troubles.items():
+    for limit, is_troubled in troubles.items():
         if (edge := _mildest(LOG_VAR_EDGES, edge_of_entry, is_troubled & is_scale)) is not None:
-            finding.limits[limit] = f"{text} at a log-variance of {edge}"
+            finding.limit(limit, f"at a log-variance of {edge}")

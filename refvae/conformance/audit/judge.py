@@ -17,7 +17,6 @@ from refvae.conformance.audit.balance.pool import (
     measure_pool,
 )
 from refvae.conformance.audit.balance.posteriors import Posterior, find_posteriors
-from refvae.conformance.audit.finding import Finding
 from refvae.conformance.audit.latents.draws import gaussian_sampler
 from refvae.conformance.audit.latents.kl import Kl, judge_kl
 from refvae.conformance.audit.latents.kl_search import RightKl, WrongKl
@@ -25,14 +24,15 @@ from refvae.conformance.audit.latents.no_noise import judge_missing_sample
 from refvae.conformance.audit.latents.sample import judge_sample
 from refvae.conformance.audit.latents.sampler import Sampler
 from refvae.conformance.audit.likelihood.likelihood import Likelihood, judge_likelihood
-from refvae.conformance.audit.report import PARTS, AuditReport, no_vae, write_report
 from refvae.conformance.audit.step.graph import Node, Recording, cuts
 from refvae.conformance.audit.step.replay import Flow, Unmodelled
 from refvae.conformance.audit.step.step import Step
 from refvae.conformance.audit.step.terms import Splitter, WeightedSum
+from refvae.conformance.catalogue import PARTS
+from refvae.conformance.finding import Finding
+from refvae.conformance.report import VaeReport, cannot_tell, location, write_report
 
 NO_SAMPLE = "no sample z = μ + σ ε and no Gaussian KL lead to this loss, so it does not look like a VAE's"
-MEAN_OF_LOGS = "the log weights are averaged, which gives the plain ELBO; the bound is their log-mean-exp"
 
 
 class Audit:
@@ -107,7 +107,7 @@ class Audit:
             if self.pool:
                 self._judge_pool(self.pool, posteriors[0], balance, finding)
             elif self.declared.is_bound and not finding.doubt:
-                finding.fail("iwae-mean-of-logs", MEAN_OF_LOGS)
+                finding.fail("iwae-mean-of-logs")
 
     def _refuse_to_blame_twice(self, kl: Kl, finding: Finding) -> None:
         """A wrong formula has no one weight, and a value that disagrees with its gradient has two."""
@@ -138,7 +138,8 @@ class Audit:
             zeros = {node: np.zeros(()) for node in cuts([pool.log_weights])}
             typical = pool.sign * self.step.replay.value(pool.log_weights, zeros).mean()
             check_range(pool, float(typical) if np.isfinite(typical) else -1.0, finding)
-        finding.conventions["objective"] = "loss" if pool.factor < 0 else "elbo"
+        is_turned = "iwae-sign" in finding.faults
+        finding.conventions["objective"] = "loss" if (pool.factor < 0) != is_turned else "elbo"
         finding.conventions.pop("reduction", None)
         rest = [finding.summary] if balance.decoder_variance or self.declared.beta != 1 else []
         finding.summary = "; ".join([f"the importance-weighted bound of {pool.size} draws", *rest])
@@ -155,32 +156,45 @@ class Audit:
         weights = self.whole.weights | self.loss.weights
         return [term for term, weight in weights.items() if term not in judged and weight.any()]
 
-    def report(self, strict: bool) -> AuditReport:
+    def judge_direction(self) -> None:
+        finding = self.findings["balance"]
+        if finding.conventions.get("objective") == "elbo" and self.step.recording.is_lowered():
+            finding.fail("update-sign", "backward is called on the ELBO, and the optimizer lowers it")
+
+    def report(self, strict: bool) -> VaeReport:
         is_right = all(finding.status == "pass" for finding in self.findings.values())
         if is_right and self.balance and self.kl and isinstance(self.kl.found, RightKl) and self.kl.weight.any():
             state_offset(self.likelihood, self.kl.found, self.balance, self.loss, self.pool, self.findings, strict)
         for finding in self.findings.values() if strict else ():
-            for limit, where in finding.limits.items():
-                finding.fail(limit, where)
+            finding.fail_on_limits()
         kl_weight = self.balance.kl_weight if self.balance else None
         variance = self.balance.decoder_variance if self.balance else None
-        return write_report(self.findings, [term.place for term in self.further_terms()], kl_weight, variance)
+        self._list_further_terms(self.findings["balance"])
+        return write_report(self.findings, kl_weight=kl_weight, decoder_variance=variance)
+
+    def _list_further_terms(self, finding: Finding) -> None:
+        places = dict.fromkeys(term.place for term in self.further_terms())
+        terms = [f"a further term at {location(place)}" if place else "a further term" for place in places]
+        finding.unseen += terms
+        finding.notes += [f"Not checked: {term}." for term in terms]
+        finding.conventions |= {"further terms": len(terms)} if terms else {}
 
 
 @np.errstate(all="ignore")
-def judge(recording: Recording, declared: Declared, strict: bool) -> AuditReport:
+def judge(recording: Recording, declared: Declared, strict: bool) -> VaeReport:
     if not recording.loss.trains:
-        return no_vae("no gradient gets from this loss to a parameter: it is detached, or every layer is frozen")
+        return cannot_tell("no gradient gets from this loss to a parameter: it is detached, or every layer is frozen")
     try:
         audit = Audit(Step(recording), declared)
     except Unmodelled as reason:
-        return no_vae(f"the loss could not be taken apart: {reason}")
+        return cannot_tell(f"the loss could not be taken apart: {reason}")
     if audit.step.samples or audit.step.other_latents:
         audit.find_pool()
         audit.judge_sample()
     elif not judge_missing_sample(audit.loss, audit.findings["sample"]):
-        return no_vae(NO_SAMPLE)
+        return cannot_tell(NO_SAMPLE)
     audit.judge_likelihood()
     audit.judge_kl()
     audit.judge_balance()
+    audit.judge_direction()
     return audit.report(strict)

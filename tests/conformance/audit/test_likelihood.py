@@ -208,3 +208,38 @@ def test_limits_of_range(limit, error):
 
 def test_the_plain_vae_has_no_limit_even_when_strict():
     assert_passes(audit(strict=True))
+
+
+def test_densities_on_the_positive_numbers_are_not_failed():
+    assert_passes(audit(error=lambda o, x: -D.Exponential(o.exp()).log_prob(x).sum(), data="grey"), likelihood=OTHER)
+    assert_passes(audit(error=lambda o, x: -D.HalfNormal(o.exp()).log_prob(x).sum(), data="grey"))
+    assert audit(error2=lambda o, s, x: -D.LogNormal(o, s.exp()).log_prob(x).sum(), data="grey").verdict != "fail"
+
+
+def test_a_rate_that_is_exponentiated_twice():
+    report = audit(error=lambda o, x: F.poisson_nll_loss(o.exp(), x, reduction="sum"), data="counts")
+    assert_fails(report, "likelihood", "activation-on-head")
+    assert "cannot go below 1, but" in str(report)
+
+
+def test_a_recurrent_decoder_that_is_fed_z_at_each_step_keeps_its_rows():
+    (net, x), cell, out = net_and_data(), nn.GRU(LATENTS, HIDDEN, batch_first=True), nn.Linear(HIDDEN, 1)
+
+    def loss():
+        m, v = net.encode(x)
+        states, _ = cell(draw(m, v)[:, None].repeat(1, PIXELS, 1))
+        return bce(out(states)[..., 0], x) + kl_entries(m, v).sum()
+
+    assert_passes(refvae.audit(loss))
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        lambda m, v: draw(m, v).T.reshape(ROWS, LATENTS),
+        lambda m, v: draw(m, v)[:1].expand(ROWS, LATENTS),
+        lambda m, v: draw(m, v.roll(1, 0)),
+    ],
+)
+def test_a_decoder_that_is_given_another_rows_latents(sample):
+    assert "rows-mixed" in audit(sample=sample).causes

@@ -188,3 +188,12 @@ def test_noise_that_the_model_keeps():
     net.register_buffer("eps", torch.randn(ROWS, LATENTS))
     assert_fails(refvae.audit(loss, net, x), "sample", "noise-reused")
     assert_passes(refvae.audit(lambda: net.eps.normal_() is None or loss(net, x)))
+
+
+def test_a_sigma_that_no_usual_reading_gives_is_the_samples_fault():
+    assert_fails(audit(sample=lambda m, v: m + (1.5 * v).exp() * torch.randn_like(m)), "sample", "noise-scaled")
+
+
+def test_noise_that_is_drawn_is_not_said_to_be_missing():
+    report = audit(sample=lambda m, v: (m + (v / 2).exp()) * torch.randn_like(m))
+    assert (report.parts["sample"], report.causes) == ("fail", [])

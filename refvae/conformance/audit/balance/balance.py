@@ -7,14 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from refvae.conformance.audit.balance.posteriors import Posterior
-from refvae.conformance.audit.balance.sizes import Sizes, close, explain
-from refvae.conformance.audit.finding import Finding
 from refvae.conformance.audit.likelihood.forms import GAUSSIAN
 from refvae.conformance.audit.likelihood.likelihood import Scored
 from refvae.conformance.audit.likelihood.matching import Match
 from refvae.conformance.audit.step.graph import Node
 from refvae.conformance.audit.step.replay import Unmodelled
+from refvae.conformance.finding import Finding
+from refvae.conformance.sizes import Sizes, advice, blame_weight, close, explain
 from refvae.layout import Array
+
+EITHER_SIGN = "it is log-likelihood + KL. In a loss the likelihood's sign is wrong, and in an ELBO the KL's"
 
 
 class Declared(NamedTuple):
@@ -77,7 +79,9 @@ class Balance:
             return
         sign = 1 if weight.max() > 0 else -1
         if sign < 0:
-            self.finding.fail("kl-sign", "the KL has the wrong sign: training raises it, where it has to be lowered")
+            is_a_loss = self.finding.conventions.pop("objective", "loss") == "loss"
+            self.finding.fail("kl-sign", "" if is_a_loss else EITHER_SIGN)
+            self.finding.conventions |= {"objective": "loss"} if is_a_loss else {}
             self.may_advise = False
         for scored in sorted(posterior.scored, key=lambda scored: scored.is_scale_free):
             sizes = posterior.sizes(scored)
@@ -159,20 +163,10 @@ class Balance:
         return beta
 
     def _blame(self, ratio: float, kl_weight: float, sizes: Sizes, remark: str = "") -> None:
-        """Name a weight that is not β. Where two sizes tie, both readings are given."""
-        beta = self.declared.beta
-        opening = f"the KL has weight {ratio:.6g}, not {'1' if beta == 1 else f'the declared {beta:g}'}"
-        readings = explain(ratio / beta, kl_weight / beta, sizes) if beta else []
-        readings = readings or explain(ratio, kl_weight, sizes)
-        for cause in dict.fromkeys(reading.cause for reading in readings):
-            texts = "; or else ".join(reading.text for reading in readings if reading.cause == cause)
-            self.finding.fail(
-                cause, f"{opening}: {texts}{remark}" if cause == readings[0].cause else f"or else {texts}"
-            )
-        if not readings:
-            advice = f". If that is meant, declare it with beta={ratio:.6g}" if self.may_advise and beta == 1 else ""
-            self.finding.fail("kl-weighted", opening + (remark or advice))
-            self.finding.is_unexplained = True
+        blame_weight(self.finding, ratio, self.declared.beta, kl_weight, sizes, remark or self._advice(ratio))
+
+    def _advice(self, ratio: float) -> str:
+        return advice(ratio) if self.may_advise and self.declared.beta == 1 else ""
 
     def describe(self, rows: int, draws: int) -> None:
         beta, finding = self.declared.beta, self.finding

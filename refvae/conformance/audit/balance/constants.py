@@ -1,18 +1,17 @@
 """By how much a right loss misses the ELBO. A constant changes no gradient, so it fails only a strict audit."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
 
 from refvae.conformance.audit.balance.balance import Balance, common
 from refvae.conformance.audit.balance.pool import Pool
-from refvae.conformance.audit.finding import Finding
 from refvae.conformance.audit.latents.kl_search import RightKl
 from refvae.conformance.audit.likelihood.forms import GAUSSIAN
 from refvae.conformance.audit.likelihood.likelihood import Likelihood, Scored
 from refvae.conformance.audit.step.terms import WeightedSum
-from refvae.distributions.gaussian import LOG_2PI
+from refvae.conformance.catalogue import FAULTS
+from refvae.conformance.finding import Finding
 from refvae.distributions.multinomial import Multinomial
 
 
@@ -58,21 +57,19 @@ def state_offset(
         of_kl += loose
     else:
         of_likelihood += loose
-    reasons = []
+    causes = []
     if abs(of_likelihood) > slack:
         is_gaussian = any(scored.match and scored.match.form is GAUSSIAN for scored in likelihood.scored)
-        lacks = "log 2π" if math.isclose(of_likelihood, entries * LOG_2PI / 2, rel_tol=1e-3) else "constant"
-        cause = "gaussian-constant-dropped" if is_gaussian else "likelihood-constant"
-        reasons.append(("likelihood", cause, f"the likelihood lacks its {lacks}"))
+        causes.append("gaussian-constant-dropped" if is_gaussian else "likelihood-constant")
     if abs(of_kl) > kl_slack:
-        reasons.append(("kl", "kl-constant", "the KL's constant is wrong or missing"))
+        causes.append("kl-constant")
     if abs(of_pool) > 1e-3:
-        reasons.append(("balance", "iwae-log-k-missing", "the bound's − log k is wrong or missing"))
+        causes.append("iwae-log-k-missing")
 
-    listed = "; ".join(f"{text} ({cause})" for _, cause, text in reasons)
+    listed = "; ".join(f"{FAULTS[cause].text} ({cause})" for cause in causes)
     side = "above" if total > 0 else "below"
     note = f"The objective is {abs(total):.6g} nats a row {side} the ELBO, which changes no gradient: {listed}."
     findings["balance"].notes.append(note)
     findings["balance"].conventions["constant"] = total
-    for part, cause, text in reasons if strict else ():
-        findings[part].fail(cause, text)
+    for cause in causes if strict else ():
+        findings[FAULTS[cause].part].fail(cause)

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refvae.conformance.audit.finding import Finding
 from refvae.conformance.audit.latents.sampler import Sampler
 from refvae.conformance.audit.step.gradients import agree, multiple
 from refvae.conformance.audit.step.graph import Node, between_layers, cuts
 from refvae.conformance.audit.step.replay import Flow, Point, Unmodelled, flat
 from refvae.conformance.audit.step.terms import WeightedSum, roles_of
+from refvae.conformance.catalogue import FAULTS
+from refvae.conformance.finding import Finding
 from refvae.layout import Array
 from refvae.special import log_sum_exp
 
@@ -58,7 +59,7 @@ class Pool:
         """The loss and its own gradient, at these entries of the log weights."""
         point = {copy: entries.reshape(copy.shape) for copy in self.copies}
         value, gradient = self.outer.evaluate(self.outer.roles.entangled, point, self.copies, Flow.UNHOOKED, widen)
-        return value, gradient.reshape(len(self.copies), -1).sum(0)
+        return value, gradient.reshape(len(self.copies), -1)[[copy.trains for copy in self.copies]].sum(0)
 
     def pooled(self, entries: Array) -> Array:
         return entries.reshape(-1, self.size, self.stride)
@@ -101,8 +102,7 @@ def measure_pool(pool: Pool, finding: Finding) -> None:
             pool.factor = surrogate_factor
             finding.conventions["pool"] = "surrogate"
             if not factor:
-                text = "gradient flows through the normalised weights of the surrogate; they have to be detached"
-                finding.fail("iwae-weights-not-detached", text)
+                finding.fail("iwae-weights-not-detached")
             return
     raise Unmodelled(NO_BOUND)
 
@@ -115,13 +115,13 @@ def check_axis(pool: Pool, sampler: Sampler, rows: int, draws: int, finding: Fin
     if node.size < rows * draws:
         finding.fail("iwae-wrong-axis", "the log-sum-exp comes after the rows are added up; each row needs its own")
     elif np.ptp(marks, axis=1).max() > 1e-9 * np.abs(marks).max() or (draws > 1 and draws % pool.size):
-        finding.fail("iwae-wrong-axis", "the log-sum-exp runs over different rows; it has to run over one row's draws")
+        finding.fail("iwae-wrong-axis")
 
 
 def check_log_weights(pool: Pool, unit: float, entries: float, finding: Finding) -> None:
     """`unit` is the log-likelihood's weight in what is pooled, and `entries` the data's in each log weight."""
     if finding.conventions.get("objective") == "elbo":
-        finding.fail("iwae-sign", "the draws are weighted by exp of the loss, so the worst of them counts most")
+        finding.fail("iwae-sign")
     elif entries > 1 and math.isclose(unit * entries, 1, rel_tol=1e-3):
         finding.fail("likelihood-averaged", f"the log weights are averaged over the {entries:.0f} entries of the data")
     elif not math.isclose(unit, 1, rel_tol=1e-3) and not finding.faults:
@@ -134,11 +134,10 @@ def check_range(pool: Pool, typical: float, finding: Finding) -> None:
         value, gradient = pool.at(np.full(pool.log_weights.size, pool.sign * log_weight), widen=False)
         if np.isfinite(flat([value, gradient])).all() and gradient.any():
             continue
-        text = f"the log weights are exponentiated without a shift, which gives 0 at {log_weight:.0f}"
         if log_weight == typical:
-            finding.fail("overflow", f"{text}; yours are about that when the decoder's outputs are 0")
+            finding.fail("overflow", f"{FAULTS['overflow'].text} at {typical:.0f}, about where yours start")
         else:
-            finding.limits["overflow"] = text
+            finding.limit("overflow", f"at log weights of {log_weight:.0f}, which are exponentiated without a shift")
         return
 
 

@@ -6,7 +6,6 @@ from functools import cached_property
 
 import numpy as np
 
-from refvae.conformance.audit.balance.sizes import Sizes
 from refvae.conformance.audit.latents.sampler import Sampler
 from refvae.conformance.audit.likelihood.likelihood import Scored
 from refvae.conformance.audit.likelihood.rows import batch_of
@@ -14,6 +13,7 @@ from refvae.conformance.audit.likelihood.targets import same_data
 from refvae.conformance.audit.step.graph import Node, following
 from refvae.conformance.audit.step.replay import Unmodelled
 from refvae.conformance.audit.step.step import Step
+from refvae.conformance.sizes import Sizes
 from refvae.layout import Array
 
 

@@ -1,19 +1,15 @@
 """The sample's noise: z is affine in it, and it is standard normal, new, and each entry's own."""
 
-import math
-
 import numpy as np
 
-from refvae.conformance.audit.finding import Finding
 from refvae.conformance.audit.latents.sampler import Sampler
 from refvae.conformance.audit.step.graph import Kind, Node
 from refvae.conformance.audit.step.noise import Sample, has_learned_scale
 from refvae.conformance.audit.step.replay import Unmodelled
 from refvae.conformance.audit.step.step import Step
+from refvae.conformance.finding import Finding
+from refvae.conformance.noise import judge_noise
 from refvae.layout import Array
-
-BY_CHANCE = 1e-7  # noise from outside is called wrong if right noise would look so this rarely
-UNIFORM = "the noise is uniform, not normal: `rand` stands where `randn` belongs"
 
 
 def _noise_index(sampler: Sampler) -> Array | None:
@@ -51,20 +47,13 @@ def _may_be_gaussian(sample: Sample) -> bool:
     return Kind.DRAW not in kinds and (Kind.UNIFORM not in kinds or has_learned_scale(sample))
 
 
-def _check_given_noise(values: Array, is_coarse: bool, finding: Finding) -> None:
-    """Noise that the step did not draw can only be judged by its looks. In half precision, values repeat."""
-    count, size, largest = len(np.unique(values)), np.sqrt(np.mean(values**2)), np.abs(values).max()
-    if 2 * count <= values.size and not is_coarse:
-        finding.fail("noise-shared", f"the {values.size} entries of the noise hold only {count} different numbers")
-    is_one_sided = values.min() >= 0 and 0.5**count < BY_CHANCE
-    is_narrow = math.erf(largest / 2**0.5) ** count < BY_CHANCE
-    chance_of_size = math.exp(-count / 2 * (size**2 - 1 - 2 * math.log(size)))  # Chernoff's bound for χ²
-    if (is_one_sided or is_narrow) and largest < 2.1 * size and largest > 0.4:
-        finding.fail("noise-uniform", f"the noise is not normal: all of it lies in [{values.min():.2g}, {largest:.2g}]")
-    elif chance_of_size < BY_CHANCE:
-        finding.fail("noise-scaled", f"the noise has a spread of {size:.3g}, where it has to be 1")
-    elif not finding.faults:
-        finding.notes.append(f"The noise was not drawn by the step, so it was judged by its {count} values alone.")
+def _check_given_noise(values: Array, finding: Finding) -> None:
+    """Noise that the step did not draw can only be judged by its looks."""
+    judge_noise(np.atleast_2d(values).reshape(1, -1, values.shape[-1]), finding)
+    if not finding.faults:
+        finding.notes.append(
+            f"The noise was not drawn by the step, so it was judged by its {values.size} values alone."
+        )
 
 
 def check_noise(sampler: Sampler, step: Step, finding: Finding) -> None:
@@ -82,14 +71,13 @@ def check_noise(sampler: Sampler, step: Step, finding: Finding) -> None:
         finding.fail("noise-shared", text, sampler.draws[0].place)
     for draw in sampler.draws:
         if draw.kind is Kind.GIVEN:
-            _check_given_noise(sampler.replay.value(draw), draw.dtype.endswith("16"), finding)
+            _check_given_noise(sampler.replay.value(draw), finding)
         elif draw.kind is Kind.UNIFORM and not sampler.through_normal_cdf:
-            finding.fail("noise-uniform", UNIFORM, draw.place)
+            finding.fail("noise-uniform", place=draw.place)
         if draw.is_buffer:
             finding.fail("noise-reused", "the noise is a buffer of the model that the step does not draw again")
         if draw.fixed_seed and _belongs_to_the_step(draw, sampler, step):
-            text = "the step seeds its noise with a fixed number, so every step draws the same"
-            finding.fail("noise-reused", text, draw.fixed_seed)
+            finding.fail("noise-reused", place=draw.fixed_seed)
 
 
 def _belongs_to_the_step(draw: Node, sampler: Sampler, step: Step) -> bool:

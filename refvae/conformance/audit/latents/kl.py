@@ -7,7 +7,6 @@ import numpy as np
 
 from refvae.conformance.audit.balance.pool import NO_BOUND, Pool, encoder_gradient
 from refvae.conformance.audit.edges import latent_edges
-from refvae.conformance.audit.finding import Finding
 from refvae.conformance.audit.latents.gauge import two_point_rule
 from refvae.conformance.audit.latents.kl_search import (
     FIXED,
@@ -23,6 +22,7 @@ from refvae.conformance.audit.step.gradients import agree, describe_mismatch
 from refvae.conformance.audit.step.graph import Kind, Node, between_layers, cuts, following
 from refvae.conformance.audit.step.replay import Flow, Unmodelled, flat
 from refvae.conformance.audit.step.terms import WeightedSum
+from refvae.conformance.finding import Finding
 from refvae.layout import Array
 
 PRIORS = {STANDARD: "N(0, I)", FIXED: "a fixed Gaussian prior", LEARNED: "a Gaussian prior with heads of its own"}
@@ -84,9 +84,9 @@ def _check_gradient(kl: RightKl, sampler: Sampler, loss: WeightedSum, finding: F
     if agree(own_mean, true_mean):
         finding.conventions |= {} if agree(own, true) else {"kl": "stl"}
     elif not own.any():
-        finding.fail("kl-detached", "it counts in the value, but sends back no gradient", place)
+        finding.fail("kl-detached", place=place)
     elif kl.is_sampled and np.abs(own_mean[is_mean]).max() < 1e-6 * np.abs(true_mean).max():
-        finding.fail("prior-gradient-missing", "log r(z) sends no gradient to z, so nothing pulls μ to 0", place)
+        finding.fail("prior-gradient-missing", place=place)
     elif kl.prior == LEARNED and all(node.kind is Kind.STOP for node in overrides):
         finding.doubt = "q and the prior get different shares of its gradient, as in KL balancing"
     else:

@@ -7,21 +7,22 @@ from itertools import combinations
 
 import numpy as np
 
-from refvae.conformance.audit.latents.formula import RIGHT, Formula, find_formula
 from refvae.conformance.audit.latents.gauge import Gauge, Reading
 from refvae.conformance.audit.latents.kl_fit import TOLERANCE, KlFit, as_heads, fit_kl, misses
 from refvae.conformance.audit.latents.sampler import Sampler
-from refvae.conformance.audit.latents.slips import Slip, name_slip
 from refvae.conformance.audit.step.gradients import agree
 from refvae.conformance.audit.step.graph import Node, cuts, in_order
 from refvae.conformance.audit.step.replay import Unmodelled, flat
 from refvae.conformance.audit.step.step import Step
 from refvae.conformance.audit.step.terms import WeightedSum, connected
+from refvae.conformance.formula import RIGHT, Feature, Formula, find_formula, slopes
+from refvae.conformance.slips import Slip, name_slip
 from refvae.distributions.gaussian import LOG_2PI
 from refvae.layout import Array
 
 FAR, MODERATE, NEAR = (5.0, 10.0), (0.3, 1.5), (0.02, 0.1)  # distances of μ from 0; free bits end before FAR
 READINGS = 4
+MOST_ENTRIES = 400  # on which a formula is fitted
 USUAL_CONSTANTS = np.array([0, 0.5, LOG_2PI / 2, (1 + LOG_2PI) / 2, (LOG_2PI - 1) / 2])  # left out, an entry
 STANDARD, FIXED, LEARNED = "standard", "another fixed Gaussian", "learned Gaussian"
 UNKNOWN = "it is neither the KL to a Gaussian prior nor a slip in one: a mixture prior, say, or another divergence"
@@ -121,6 +122,16 @@ def _right_kl(gauge: Gauge, loose: float) -> RightKl | None:
     return RightKl(list(gauge.weights), fit, prior, gauge.is_sampled, is_pointwise, _has_free_bits(gauge, fit, context))
 
 
+def _formula_of(readings: list[Reading], entries: Array) -> Formula | None:
+    some = entries[:: len(entries) // MOST_ENTRIES + 1]
+
+    def predict(feature: Feature) -> Array:
+        arguments = ((each.mean[some], each.sigma[some], each.head[some], each.head_slope[some]) for each in readings)
+        return np.ravel([slopes(feature, *each) for each in arguments])
+
+    return find_formula(predict, np.ravel([(each.d_mean[some], each.d_sigma[some]) for each in readings]))
+
+
 def _formula(gauge: Gauge, loose: float) -> tuple[Formula, Array] | None:
     """The one formula of all the entries that count, with any prior's heads at 0; and which entries these are."""
     context = gauge.point({node: np.zeros(()) for node in gauge.sources})
@@ -129,20 +140,20 @@ def _formula(gauge: Gauge, loose: float) -> tuple[Formula, Array] | None:
     for distance in [MODERATE] if gauge.is_sampled else [MODERATE, FAR]:
         readings = [gauge.read(context, distance, spread=0.9) for _ in range(READINGS)]
         counts = np.asarray(np.nan_to_num([(each.d_mean, each.d_sigma) for each in readings]).any((0, 1)))
-        formula = find_formula(readings, np.flatnonzero(counts))
+        formula = _formula_of(readings, np.flatnonzero(counts))
         if formula is None:
             continue
         constants = [each.value - formula(each.mean, each.sigma, each.head)[counts].sum() for each in readings]
         size = max(map(abs, formula.coefficients.values())) * counts.sum()
         if np.ptp(constants) < 1e-2 * size:
             constant = constants[0] if abs(constants[0]) > TOLERANCE * size else constants[0] + loose
-            return formula._replace(constant=constant / counts.sum()), counts
+            return Formula(formula.coefficients, constant / counts.sum()), counts
     return None
 
 
 def _is_quadratic_in_mean(readings: list[Reading]) -> bool:
-    slopes = np.diff([each.d_mean for each in readings], axis=0) / np.diff([each.mean for each in readings], axis=0)
-    return agree(slopes[1:], slopes[:-1], TOLERANCE)
+    rises = np.diff([each.d_mean for each in readings], axis=0) / np.diff([each.mean for each in readings], axis=0)
+    return agree(rises[1:], rises[:-1], TOLERANCE)
 
 
 def _slip_with_a_prior(gauge: Gauge, weight: float) -> Slip | None:
@@ -180,6 +191,8 @@ def _by_formula(gauge: Gauge, loose: float, expected_weight: float | None, is_wh
     slip: Slip | None
     if weight == 0 or not (main.over(weight).has(right) and formula.over(weight).has(right, 0.01)):
         slip = name_slip(formula, np.median(gauge.sampler.link, axis=1), expected_weight)
+        if slip.part == "kl" and not gauge.is_own.all():
+            slip = slip._replace(text=f"{slip.text}\nBoth are shown with the other arrays that it reads at 0.")
     elif gauge.is_own.all():  # it is right, but for a guard
         prior = as_heads(np.zeros(len(counts)), np.ones(len(counts)))
         return RightKl(list(gauge.weights), KlFit(weight * counts, prior, 0.0), STANDARD, gauge.is_sampled)

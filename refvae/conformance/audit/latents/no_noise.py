@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from refvae.conformance.audit.finding import Finding
 from refvae.conformance.audit.latents.kl_fit import as_heads
-from refvae.conformance.audit.latents.sampler import LINKS
 from refvae.conformance.audit.step.gradients import multiple
-from refvae.conformance.audit.step.graph import Kind, Node, cuts, history
+from refvae.conformance.audit.step.graph import Kind, Node, between_layers, cuts, history
 from refvae.conformance.audit.step.replay import Unmodelled
 from refvae.conformance.audit.step.terms import WeightedSum, connected
+from refvae.conformance.catalogue import UNLISTED
+from refvae.conformance.finding import Finding
+from refvae.conformance.links import LINKS
 from refvae.distributions.gaussian import GaussianFamily
 
 POINTS = np.array([0.2, 0.5, 0.9, 1.4, 2.0])
@@ -55,7 +56,10 @@ def judge_missing_sample(loss: WeightedSum, finding: Finding) -> bool:
     if terms:
         heads = set(cuts(terms))
         decoder = next(layer for layer in loss.step.layers if not heads.isdisjoint(cuts(layer.inputs)))
-        text = "the loss has a KL, but no noise is drawn for z. Is the model in eval mode?"
-        finding.fail("noise-ignored", text, decoder.place)
+        if any(node.kind is Kind.NORMAL for node in between_layers(decoder.inputs)):
+            finding.fail(UNLISTED, "noise is drawn, but what the decoder is given is not μ + σ ε", decoder.place)
+        else:
+            text = "the loss has a KL, but no array of noise is drawn for z. Is the model in eval mode?"
+            finding.fail("noise-ignored", text, decoder.place)
         loss.roles.latent = terms
     return bool(terms)

@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from refvae.conformance.audit.finding import Finding
 from refvae.conformance.audit.latents.draws import check_noise
-from refvae.conformance.audit.latents.sampler import LINKS, Sampler, link_of
+from refvae.conformance.audit.latents.sampler import Sampler
 from refvae.conformance.audit.step.gradients import agree, describe_mismatch
 from refvae.conformance.audit.step.graph import Kind, Node, between_layers, following, walk
 from refvae.conformance.audit.step.replay import Flow, flat, overrides_gradient
 from refvae.conformance.audit.step.step import Step, layer_name
+from refvae.conformance.finding import Finding
+from refvae.conformance.links import LINKS, link_of
 from refvae.layout import Array
 
 MEAN_HAS_TO_REACH = 3.0  # standard deviations of the prior
@@ -33,7 +34,7 @@ def _check_heads(sampler: Sampler, finding: Finding) -> None:
         own = sampler.group == group
         means, sigmas = all_means[:, own], all_sigmas[:, own]
         if is_function_of(ordinary_mean[own], ordinary_sigma[own]):
-            finding.fail("heads-share-output", "μ and σ are both made from the same outputs of one layer", z.place)
+            finding.fail("heads-share-output", place=z.place)
         if not np.isfinite(means[-2:]).all():  # the code is not defined out there, so the bounds are not known
             continue
         if bounds := _bounds_on_the_mean(means):

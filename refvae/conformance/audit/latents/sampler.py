@@ -1,52 +1,17 @@
 """The user's samples as a function z = μ + σ ε that can be measured."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from refvae.conformance.audit.step.graph import Kind, Node, cuts, in_order
 from refvae.conformance.audit.step.noise import Sample
 from refvae.conformance.audit.step.replay import Point, Replay, flat, unflat
+from refvae.conformance.links import LINK_POINTS
 from refvae.distributions.logistic import Uniform
 from refvae.layout import Array
-from refvae.special import softplus
-
-
-class Link(NamedTuple):
-    """A way to read a scale head h."""
-
-    formula: str
-    sigma: Callable[[Any], Any]
-    head: Callable[[Any], Any]  # its inverse
-
-
-def _inverse_softplus(y: Any) -> Any:
-    return y + np.log(-np.expm1(-y))
-
-
-LINKS = {
-    "log-variance": Link("exp({} / 2)", lambda h: np.exp(h / 2), lambda sigma: 2 * np.log(sigma)),
-    "log-sigma": Link("exp({})", np.exp, np.log),
-    "softplus": Link("softplus({})", softplus, _inverse_softplus),
-    "softplus-variance": Link("√softplus({})", lambda h: softplus(h) ** 0.5, lambda sigma: _inverse_softplus(sigma**2)),
-    "sigma": Link("{}", lambda h: h, lambda sigma: sigma),
-    "variance": Link("√{}", np.sqrt, np.square),
-}
-LINK_POINTS = np.array([0.3, 0.7, 1.2])
-FLOOR = 0.02  # the most that is added to σ, or to σ², as a guard
-
-
-def link_of(sigma: Array) -> str | None:
-    """The name of the link that gives these σ at LINK_POINTS, apart from a small floor on σ or on σ²."""
-    for name, link in LINKS.items():
-        for power in (1, 2):
-            floor = sigma**power - link.sigma(LINK_POINTS) ** power
-            if np.ptp(floor) < 1e-5 and -1e-5 < floor[0] < FLOOR:
-                return name
-    return None
 
 
 class Sampler:
@@ -108,8 +73,10 @@ class Sampler:
     def scale_heads(self) -> list[Node]:
         """The heads that σ depends on."""
         found = set()
+        upstreams = {z: self.replay.rng.normal(size=z.shape) for z in self.zs}  # in a plain sum, ε and −ε would cancel
         for at in (self.ordinary, self.replay.probe(self.heads, -0.9, -0.2)):
-            change = unflat(self.slopes(at, 1.0, self.heads) - self.slopes(at, 0.0, self.heads), self.heads)
+            one, zero = (self.replay.gradients(upstreams, at | self.noise(eps), self.heads)[1] for eps in (1.0, 0.0))
+            change = unflat(one - zero, self.heads)
             found |= {head for head in self.heads if (np.abs(change[head]) > 1e-12).any()}
         return in_order(found)
 

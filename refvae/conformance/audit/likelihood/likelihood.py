@@ -8,7 +8,6 @@ from itertools import combinations
 import numpy as np
 
 from refvae.conformance.audit.edges import likelihood_edges
-from refvae.conformance.audit.finding import Finding
 from refvae.conformance.audit.likelihood.forms import CATEGORICAL
 from refvae.conformance.audit.likelihood.matching import Match, match_cells, match_totals
 from refvae.conformance.audit.likelihood.pieces import BOUNDS, Labels, Piece, Probes, Table
@@ -21,6 +20,7 @@ from refvae.conformance.audit.step.graph import Kind, Node, between_layers, hist
 from refvae.conformance.audit.step.replay import Flow, Unmodelled
 from refvae.conformance.audit.step.step import Step, layer_name
 from refvae.conformance.audit.step.terms import WeightedSum, connected
+from refvae.conformance.finding import Finding
 from refvae.layout import Array
 from refvae.special import sigmoid, softplus
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from refvae.conformance.audit.likelihood.forms import FORMS, Form
 from refvae.conformance.audit.likelihood.pieces import BOUNDS, Piece, Table, tables
-from refvae.conformance.audit.step.graph import Place
 from refvae.conformance.audit.step.replay import Point, Unmodelled
+from refvae.conformance.finding import Place
 from refvae.layout import Array, Arrays
 
 USUAL_FACTORS = (1.0, -1.0, 2.0, -2.0)  # negative where the objective is the ELBO and not a loss

@@ -5,16 +5,17 @@ from contextlib import suppress
 
 import numpy as np
 
-from refvae.conformance.audit.finding import Finding
 from refvae.conformance.audit.latents.sample import is_function_of
 from refvae.conformance.audit.likelihood.forms import BERNOULLI
 from refvae.conformance.audit.likelihood.matching import Match
 from refvae.conformance.audit.step.replay import Unmodelled
+from refvae.conformance.catalogue import FAULTS
+from refvae.conformance.finding import Finding
 from refvae.layout import Arrays
 
 SHARE = 0.01  # of the data may lie out of reach
 LEAST_SPREAD = 3.0  # of the logits of a categorical
-TWICE = "probabilities go into a loss that expects logits"
+TWICE = FAULTS["sigmoid-twice"].text
 
 
 def _pushed(match: Match, sizes: tuple[float, ...]) -> Iterator[Arrays]:
@@ -57,6 +58,10 @@ def _check_mean(match: Match, finding: Finding) -> None:
         too_low, too_high = x < low - margin, x > high + margin
         if low > high or np.mean(too_low | too_high) <= SHARE:
             return
+    if high - low < 0.1 * margin:
+        if np.allclose(density.mean(match.heads(0)), low, atol=1e-4):  # only the scale is learned: a half-normal
+            return
+        too_high[:] = False  # every larger mean overflowed
     if "logits" in heads and np.allclose([low, high], density.mean({"logits": np.array([0.0, 1.0])}), atol=0.005):
         finding.fail("sigmoid-twice", f"{TWICE}, so the mean stays in [{low:.2f}, {high:.2f}]", match.place)
         return
@@ -70,8 +75,7 @@ def _check_scale(match: Match, head: str, finding: Finding) -> None:
     """A learned scale needs outputs of its own, and has to be able to go below 1 if the data's does."""
     heads = match.heads(1)
     if is_function_of(heads["mean"][:, 0], np.exp(heads[head][:, 0])):
-        text = "the decoder's mean and its scale are both made from the same outputs of one layer"
-        finding.fail("heads-share-output", text, match.place)
+        finding.fail("heads-share-output", place=match.place)
     logs = np.ravel([heads[head] for heads in _pushed(match, (0.01, 1, 12, 12))])
     least = np.exp(np.fmin.reduce(logs) / (2 if head == "log_var" else 1))
     if 0.99 < least < 1.01 and match.table.x.std() < least:

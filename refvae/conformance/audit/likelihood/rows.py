@@ -1,5 +1,7 @@
 """Whether each row's likelihood reads only that row."""
 
+from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -43,21 +45,34 @@ def _has_rows_first(node: Node, rows: int) -> bool:
     return node.shape[:1] == (rows,) and (len(node.shape) < 3 or node.shape[1] != rows)
 
 
-def _decoder_rows(step: Step, output: Node, batch: Node, row: int) -> Array | None:
-    """The rows of a decoder's output that stem from this row of the batch, if the networks surely keep their order."""
+def _decoders_input(step: Step, output: Node, batch: Node) -> Node | None:
+    """What the decoder is given of z, if its networks surely keep the rows in their order up to this output."""
     before = history(output)
     is_reordered = any(node.kind is Kind.PICK for node in following([batch], before) - {batch})
     if len(step.zs) != 1 or is_reordered or batch not in before:
         return None
     given = [argument for node in before if node.kind is Kind.LAYER for argument in node.inputs]
     decoded = next(node for node in given if step.zs[0] in between_layers([node]))
-    heads = [head for head in step.heads if head.kind is Kind.LAYER and _has_rows_first(head, batch.shape[0])]
-    rows = output.shape[0]
-    if not (heads and _has_rows_first(output, rows) and _has_rows_first(decoded, rows)):
-        return None
+    return decoded if all(_has_rows_first(node, output.shape[0]) for node in following([decoded], before)) else None
+
+
+def _can_only_move_rows(decoded: Node) -> bool:
+    """Whether nothing on the way from the heads could blend rows on purpose, as a sum or a matrix does."""
+    path = [node for node in between_layers([decoded]) if node.live and not node.is_source]
+    others = [node for node in path if node.kind is Kind.OTHER]
+    is_entrywise = all(each.shape in (node.shape, ()) for node in others for each in node.inputs)
+    return is_entrywise and not any(node.kind is Kind.SUM for node in path)
+
+
+def _decoder_rows(step: Step, decoded: Node, rows: int) -> Iterator[tuple[int, Array]]:
+    """For two rows of each head, the rows of the decoder's input that stem from it."""
     at = step.replay.probe(step.heads, 0.2, 0.9)
-    changed = _changed(step, [decoded], at, heads[0], row).reshape(rows, -1).any(1)
-    return np.flatnonzero(changed) if changed.sum() * batch.shape[0] == rows else None
+    heads = [head for head in in_order(step.heads) if head.kind is Kind.LAYER and _has_rows_first(head, rows)]
+    for head, row in product(heads, range(2)):
+        changed = _changed(step, [decoded], at, head, row).reshape(decoded.shape[0], -1).any(1)
+        is_one_rows_share = changed.sum() * rows == decoded.shape[0]
+        if is_one_rows_share or (decoded.shape[0] == rows and _can_only_move_rows(decoded)):
+            yield row, np.flatnonzero(changed)
 
 
 def mixed_rows(piece: Piece, step: Step) -> str | None:
@@ -85,9 +100,8 @@ def mixed_rows(piece: Piece, step: Step) -> str | None:
         is_shared_by_rows = output.shape[0] < rows and output.size < piece.target.x.size
         text = f"one output of the decoder enters the terms of {count} rows; check the shapes, and each axis"
         return None if is_batch_norm or is_shared_by_rows else text
-    for row in range(2):
-        own = _decoder_rows(step, output, batch, row)
-        others = [] if own is None else [other for other in rows_scored(own) if other != row]
-        if others:
-            return f"what is decoded for row {row} is scored against the data of row {others[0]}"
+    decoded = _decoders_input(step, output, batch)
+    for row, own in _decoder_rows(step, decoded, rows) if decoded else ():
+        if others := [other for other in rows_scored(own) if other != row]:
+            return f"what is encoded of row {row} is decoded, and scored against the data of row {others[0]}"
     return None

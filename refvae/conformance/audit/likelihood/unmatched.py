@@ -5,14 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from refvae.conformance.audit.likelihood.forms import BERNOULLI, GAUSSIAN, LAPLACE
-from refvae.conformance.audit.likelihood.matching import shapes_of
+from refvae.conformance.audit.likelihood.matching import Match, shapes_of
 from refvae.conformance.audit.likelihood.pieces import Labels, Piece, Table
 from refvae.conformance.audit.likelihood.totals import Totals, total_over_x
-from refvae.conformance.audit.step.graph import Kind, Place, between_layers, following
+from refvae.conformance.audit.step.graph import Kind, between_layers, following
 from refvae.conformance.audit.step.replay import Unmodelled
+from refvae.conformance.catalogue import FAULTS
+from refvae.conformance.finding import Place
 from refvae.special import softplus
 
-UNNORMALISED = "its total over the data depends on the decoder's output, so it is no log density"
+UNNORMALISED = FAULTS["likelihood-unnormalised"].text
 
 
 @dataclass
@@ -20,7 +22,7 @@ class Mistake(Exception):
     """A fault after which there is no density left to judge."""
 
     cause: str
-    text: str
+    text: str = ""
     place: Place | None = None
 
 
@@ -37,6 +39,14 @@ def _is_swapped(table: Table) -> bool:
     return False
 
 
+def _has_a_learned_scale(match: Match) -> bool:
+    """Scores that are linear in x pass for a Gaussian's of endless variance, or a Laplace's on one side."""
+    if match.form not in (GAUSSIAN, LAPLACE) or match.has_fixed_scale():
+        return False
+    left, middle, right = (match.table.scores(0, x) for x in (-3.0, 0.0, 3.0))
+    return bool((np.abs(left - 2 * middle + right) > 1e-6).mean() > 0.5)
+
+
 def examine(piece: Piece, has_normaliser: bool) -> Totals:
     """The density that the piece is, if it is one. Otherwise this raises a `Mistake`, or `Unmodelled`.
 
@@ -51,11 +61,16 @@ def examine(piece: Piece, has_normaliser: bool) -> Totals:
             raise Unmodelled("its normaliser could not be found")
         raise Mistake("likelihood-unnormalised", f"{UNNORMALISED}: the labels pick from no log probabilities")
 
+    x = piece.target.x
+    is_in_view &= not (x.kind is Kind.OTHER and x.place == piece.terms[0].place)  # a change of variable has a Jacobian
     table = Table(piece, None).counting()
+    if not (table.x.size and np.isfinite(table.x).all()):
+        raise Unmodelled("some of the data that it scores is not finite")
     if _is_swapped(table):
-        raise Mistake("target-swapped", "the data and the prediction have traded places in the cross-entropy")
-    shapes = {match.form.name for match in shapes_of(piece)}
-    if is_in_view and not shapes.isdisjoint({GAUSSIAN.name, LAPLACE.name}):
+        raise Mistake("target-swapped")
+    matches = list(shapes_of(piece))
+    shapes = {match.form.name for match in matches}
+    if is_in_view and any(map(_has_a_learned_scale, matches)):
         raise Mistake("likelihood-unnormalised", f"{UNNORMALISED}: log σ is missing or wrong")
     if has_normaliser:
         raise Unmodelled("it is no shipped density")

@@ -8,6 +8,8 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+from refvae.conformance.finding import Place
+
 
 class Kind(Enum):
     """All that the analysis knows of an operation without running it."""
@@ -36,14 +38,6 @@ class Kind(Enum):
 DRAWS = {Kind.NORMAL, Kind.UNIFORM, Kind.COIN, Kind.DRAW}
 CUTS = {Kind.LAYER, Kind.PARAMETER}
 _ORDER = itertools.count()
-
-
-class Place(NamedTuple):
-    """A line of the user's code."""
-
-    file: str
-    line: int
-    function: str
 
 
 class Backward(NamedTuple):
@@ -117,6 +111,7 @@ class Recording:
     decisions: Collection[Node] = ()  # the tests on which the user's Python code branched
     outer_functions: Collection[str] = ()  # those that were running when the first layer ran
     is_partial: bool = False  # the step asked to keep its graph, so another backward pass may add to this one
+    is_lowered: Callable[[], bool] = lambda: False  # whether training is known to lower it
 
 
 class Graph:

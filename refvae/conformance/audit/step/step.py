@@ -120,4 +120,4 @@ class Step:
 def layer_name(node: Node) -> str:
     """What the user calls a layer or a parameter."""
     name = node.name.rpartition(".")[0] if node.kind is Kind.LAYER else node.name
-    return name or node.name or "its output"
+    return name if name and not name.isdigit() else "its output"

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refvae.conformance.audit.step.graph import Kind, Node, Place, between_layers, following, in_order
+from refvae.conformance.audit.step.graph import Kind, Node, between_layers, following, in_order
 from refvae.conformance.audit.step.replay import Flow, Point, overrides_gradient, unflat
 from refvae.conformance.audit.step.step import Step
+from refvae.conformance.finding import Place
 from refvae.layout import Array
 
 LINEAR = {Kind.MOVE, Kind.STOP, Kind.CUSTOM, Kind.SUM}

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refvae.conformance.audit.latents.formula import RIGHT, RIGHT_CONSTANT, Formula, number, side_by_side
-from refvae.conformance.audit.latents.sampler import link_of
-from refvae.conformance.audit.step.graph import Place
+from refvae.conformance.catalogue import FAULTS
+from refvae.conformance.finding import Place
+from refvae.conformance.formula import RIGHT, RIGHT_CONSTANT, Formula, number, side_by_side
+from refvae.conformance.links import LINK_POINTS, LINKS, link_of
 from refvae.layout import Array
 
 REVERSED = {"μ²/σ²": 0.5, "1/σ²": 0.5, "log σ": 1.0}
@@ -57,14 +58,25 @@ def _right_for_another_sigma(formula: Formula, link: Array) -> Slip | None:
     return None
 
 
+def _right_for_a_usual_link(formula: Formula, link: Array) -> Slip | None:
+    """The KL is right for a usual reading of the head, and the sample's reading is no usual one."""
+    weight, right = 2 * formula.coefficients.get("μ²", 0), Formula(RIGHT, RIGHT_CONSTANT)
+    for usual in LINKS.values() if weight and link_of(link) is None else ():
+        excess = formula(1.0, link, LINK_POINTS) / weight - right(1.0, usual.sigma(LINK_POINTS), LINK_POINTS)
+        if np.abs(excess).max() < 1e-3:
+            text = f"the noise is not scaled by the σ that your KL reads, which is {usual.formula.format('head')}"
+            return Slip("sample", "noise-scaled", text, weight)
+    return None
+
+
 def _headline(formula: Formula) -> tuple[str, str]:
     found = formula.coefficients
     if formula.has(REVERSED):
-        return "kl-reversed", "it is KL(prior ‖ q), and has to be KL(q ‖ prior)"
+        return "kl-reversed", FAULTS["kl-reversed"].text
     for variance in ("σ", "σ²"):
         for log in (-0.5, -1.0):
             if formula.has({"μ²": 0.5, variance: 0.5, "log σ": log}):
-                return "kl-sigma-for-variance", "it has σ where σ² belongs, for σ as your sample reads it"
+                return "kl-sigma-for-variance", FAULTS["kl-sigma-for-variance"].text
     wrong = [name for name in RIGHT if abs(found.get(name, 0) - RIGHT[name]) > 1e-3]
     ratios = {round(found.get(name, 0) / RIGHT[name], 3) for name in wrong}
     names = " and ".join(wrong)
@@ -75,7 +87,7 @@ def _headline(formula: Formula) -> tuple[str, str]:
         return "kl-formula", known.get(ratio, f"{names} counts {ratio:g} times")
     if any("h" in name for name in found):
         return "kl-formula", "it reads the scale head h in another way than your sample does"
-    return "kl-formula", "it is not the KL for the μ and σ that your sample uses"
+    return "kl-formula", FAULTS["kl-formula"].text
 
 
 def _least_at(formula: Formula) -> list[str]:
@@ -90,9 +102,12 @@ def _least_at(formula: Formula) -> list[str]:
     return [f"Yours is least at σ = {sigma[best]:.2f}, not at the prior's 1."]
 
 
-def name_slip(formula: Formula, link: Array, expected_weight: float | None) -> Slip:
-    """`link` is the sampler's σ at LINK_POINTS; `expected_weight` is what the likelihood and β ask for, if known."""
-    if slip := _right_for_another_sigma(formula, link):
+def name_slip(formula: Formula, link: Array | None, expected_weight: float | None) -> Slip:
+    """`expected_weight` is what the likelihood and β ask for, if known.
+
+    Given `link`, the sampler's σ at LINK_POINTS, the slip may turn out to be the sample's.
+    """
+    if link is not None and (slip := _right_for_another_sigma(formula, link) or _right_for_a_usual_link(formula, link)):
         return slip
     weight = _weight(formula, expected_weight)
     yours = formula.over(weight)

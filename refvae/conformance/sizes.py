@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from itertools import combinations, product
 from typing import NamedTuple
 
+from refvae.conformance.finding import Finding
+
 
 class Sizes(NamedTuple):
     rows: int
@@ -37,13 +39,13 @@ def close(a: float, b: float) -> bool:
 
 def _divisors(wholes: list[float] | list[int], axes: list[int], noun: str) -> Iterator[Divisor]:
     yield NOTHING
-    yield from (Divisor(size, f"the {size:,.6g} {noun}") for size in dict.fromkeys(wholes) if size > 1)
+    for size in (size for size in dict.fromkeys(wholes) if size > 1):
+        yield Divisor(size, f"the {size:,.6g} {noun}" + (" that a row has on average" if size % 1 else ""))
     axes = [size for size in axes if size > 1]
     parts = {math.prod(chosen): chosen for count in range(1, len(axes)) for chosen in combinations(axes, count)}
     for size, chosen in parts.items():
-        yield Divisor(
-            size, f"{'an axis' if len(chosen) == 1 else 'axes'} of {' × '.join(map(str, chosen))} {noun}", True
-        )
+        words = f"{'an axis' if len(chosen) == 1 else 'axes'} of {' × '.join(map(str, chosen))} {noun}"
+        yield Divisor(size, words, is_partial=True)
 
 
 def _worded(of_likelihood: list[Divisor], of_kl: list[Divisor]) -> str:
@@ -66,13 +68,11 @@ def explain(ratio: float, kl_weight: float, sizes: Sizes) -> list[Explanation]:
     copies = [Divisor(sizes.rows, f"the {sizes.rows:,} rows"), Divisor(sizes.draws, f"the {sizes.draws:,} draws")]
     one_sided = [(NOTHING, NOTHING), *product(copies, [NOTHING]), *product([NOTHING], copies)]
     usual = [1, sizes.rows, sizes.draws, sizes.rows * sizes.draws]  # what divides the whole of a right loss
+    of_kl = of_latents + [divisor for divisor in of_data[1:] if not divisor.is_partial]
     ranks: dict[Explanation, tuple[bool, int]] = {}
-    for data, kl, (more_data, more_kl) in product(of_data, of_latents + of_data[1:], one_sided):
-        if (
-            close(ratio, 1)
-            or data == kl != NOTHING
-            or not close(ratio, data.size * more_data.size / kl.size / more_kl.size)
-        ):
+    for data, kl, (more_data, more_kl) in product(of_data, of_kl, one_sided):
+        fits = close(ratio, data.size * more_data.size / kl.size / more_kl.size)
+        if not fits or close(ratio, 1) or data == kl != NOTHING:
             continue
         is_borne_out = any(close(abs(kl_weight) * kl.size * divisor, 1) for divisor in usual)
         if (data.is_partial or kl.is_partial) and not is_borne_out:
@@ -84,5 +84,25 @@ def explain(ratio: float, kl_weight: float, sizes: Sizes) -> list[Explanation]:
             cause = "kl-averaged"
         over_data = [divisor for divisor in (data, more_data) if divisor.size > 1]
         over_kl = [divisor for divisor in (kl, more_kl) if divisor.size > 1]
-        ranks[Explanation(cause, _worded(over_data, over_kl))] = (not is_borne_out, len(over_data + over_kl))
+        text = _worded(over_data, over_kl)
+        if not over_data and over_kl == [copies[1]]:
+            text = f"the likelihood is summed over {copies[1].words}, and the KL is counted once"
+        ranks[Explanation(cause, text)] = (not is_borne_out, len(over_data + over_kl))
     return [reading for reading, rank in ranks.items() if rank == min(ranks.values())]
+
+
+def advice(ratio: float) -> str:
+    return f". If that is meant, declare it with beta={ratio:.6g}"
+
+
+def blame_weight(finding: Finding, ratio: float, beta: float, kl_weight: float, sizes: Sizes, remark: str) -> None:
+    """Name a weight that is not β. Where two sizes tie, both readings are given; where none fits, the `remark`."""
+    opening = f"the KL has weight {ratio:.6g}, not {'1' if beta == 1 else f'the declared {beta:g}'}"
+    readings = explain(ratio / beta, kl_weight / beta, sizes) if beta else []
+    readings = readings or explain(ratio, kl_weight, sizes)
+    for cause in dict.fromkeys(reading.cause for reading in readings):
+        texts = "; or else ".join(reading.text for reading in readings if reading.cause == cause)
+        finding.fail(cause, f"{opening}: {texts}" if cause == readings[0].cause else f"or else {texts}")
+    if not readings:
+        finding.fail("kl-weighted", opening + remark)
+        finding.is_unexplained = True

@@ -1,11 +1,19 @@
-"""What the audit found out about one part of the objective."""
+"""What a check found out about one part of someone's VAE."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from refvae.conformance.audit.step.graph import Place
+from refvae.conformance.catalogue import FAULTS, LIMITS
 
 Status = Literal["pass", "fail", "unchecked"]
+
+
+class Place(NamedTuple):
+    """A line of the user's code."""
+
+    file: str
+    line: int
+    function: str
 
 
 @dataclass
@@ -28,8 +36,16 @@ class Finding:
             return "fail"
         return "unchecked" if self.doubt else "pass"
 
-    def fail(self, cause: str, text: str, place: Place | None = None) -> None:
-        """Add a fault. The part's place is that of its first."""
+    def fail(self, cause: str, text: str = "", place: Place | None = None) -> None:
+        """Add a fault, in the catalogue's words unless the evidence allows better. The part's place is its first's."""
         if place and not self.faults:
             self.place = place
-        self.faults.setdefault(cause, text)
+        self.faults.setdefault(cause, text or FAULTS[cause].text)
+
+    def limit(self, name: str, where: str) -> None:
+        """Add a limit of range, unless a milder value has shown it already."""
+        self.limits.setdefault(name, f"{LIMITS[name]} {where}")
+
+    def fail_on_limits(self) -> None:
+        for name, where in self.limits.items():
+            self.fail(name, where)

@@ -1,17 +1,18 @@
 """The formula that a wrong KL computes, found from its derivatives, and written beside the right one."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from fractions import Fraction
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from refvae.conformance.audit.latents.gauge import Reading
 from refvae.layout import Array
 
+Feature: TypeAlias = Callable[[Any, Any, Any], Any]
 # Each is a function of μ, σ and the number h that σ is made from. The right formula's come first.
-FEATURES: dict[str, Callable[[Any, Any, Any], Any]] = {
+FEATURES: dict[str, Feature] = {
     "μ²": lambda m, s, h: m**2,
     "σ²": lambda m, s, h: s**2,
     "log σ": lambda m, s, h: np.log(s),
@@ -44,11 +45,11 @@ FEATURES: dict[str, Callable[[Any, Any, Any], Any]] = {
 RIGHT = {"μ²": 0.5, "σ²": 0.5, "log σ": -1.0}
 RIGHT_CONSTANT = -0.5
 MOST_OTHER_FEATURES = 3
-MOST_ENTRIES = 400
 TOLERANCES = (1e-9, 3e-5)  # first an exact formula, and then one that leaves out a guard
 
 
-class Formula(NamedTuple):
+@dataclass(frozen=True)
+class Formula:
     """Σ over the entries of: each feature times its coefficient, and a constant."""
 
     coefficients: dict[str, float]
@@ -61,25 +62,24 @@ class Formula(NamedTuple):
         names = {*expected, *self.coefficients}
         return all(abs(self.coefficients.get(name, 0) - expected.get(name, 0)) < tolerance for name in names)
 
-    def __call__(self, mean: Array, sigma: Array, head: Array) -> Any:
+    def __call__(self, mean: Any, sigma: Any, head: Any) -> Any:
         return sum(c * FEATURES[name](mean, sigma, head) for name, c in self.coefficients.items()) + self.constant
 
 
-def _slopes(feature: Callable[..., Any], reading: Reading, entries: Array) -> Array:
-    """A feature's derivatives in μ and then in σ, by the complex step."""
-    mean, sigma, head = reading.mean[entries], reading.sigma[entries], reading.head[entries]
-    step = 1e-30j
-    in_mean = feature(mean + step, sigma + 0j, head + 0j)
-    in_sigma = feature(mean + 0j, sigma + step, head + step / reading.head_slope[entries])
-    slopes: Array = np.concatenate([in_mean.imag, in_sigma.imag]) / step.imag
-    return slopes
+def slopes(feature: Feature, mean: Array, sigma: Array, head: Array, head_slope: Any) -> tuple[Array, Array]:
+    """A feature's derivatives in μ and in σ, by the complex step. `head_slope` is σ's slope in h."""
+    step = 1e-30
+    in_mean = feature(mean + 1j * step, sigma + 0j, head + 0j)
+    in_sigma = feature(mean + 0j, sigma + 1j * step, head + 1j * step / head_slope)
+    return in_mean.imag / step, in_sigma.imag / step
 
 
-def find_formula(readings: list[Reading], entries: Array) -> Formula | None:
-    """The formula of fewest unusual features that gives the derivatives of these entries, or None."""
-    entries = entries[:: len(entries) // MOST_ENTRIES + 1]
-    observed = np.concatenate([np.append(r.d_mean[entries], r.d_sigma[entries]) for r in readings])
-    columns = [np.concatenate([_slopes(feature, r, entries) for r in readings]) for feature in FEATURES.values()]
+def find_formula(predict: Callable[[Feature], Array], observed: Array) -> Formula | None:
+    """The formula of fewest unusual features that gives these gradients, or None.
+
+    `predict` gives what would have been observed if the KL were one feature alone.
+    """
+    columns = [predict(feature) for feature in FEATURES.values()]
     known = np.isfinite(observed)
     table = np.nan_to_num(np.column_stack([*columns, observed])[known], posinf=0, neginf=0)
     if len(table) < 3 * (len(RIGHT) + MOST_OTHER_FEATURES) or not table[:, -1].any():

@@ -1,0 +1,168 @@
+"""The search for the simplest hypotheses that compute what the code computes.
+
+Variations are tried a part at a time, each part on a view that later parts do not affect, so the work is the sum of
+the parts' sizes and not their product. What survives is fitted exactly and checked on every number.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import combinations, product
+
+import numpy as np
+
+from refvae.conformance.reference.evidence import VALUE, Evidence, View
+from refvae.conformance.reference.fitting import ROUGH, fit, is_allowed, settle, with_fitted_formula
+from refvae.conformance.reference.kls import has_standard_kl
+from refvae.conformance.reference.likelihoods import GUARD, is_cross_entropy
+from refvae.conformance.reference.variation import SLOTS, Convention, Deliberate, Hypothesis, Variation
+
+LIKELIHOOD, SAMPLE, KL, POOL = range(len(SLOTS))
+MOST_DEPARTURES = 2  # from the conventions; a wrong weight and a wrong constant come on top
+
+
+def choices(variations: list[Variation], slots: Sequence[str], departures: int) -> Iterator[tuple[Variation, ...]]:
+    """Every way to fill the slots with exactly this many departures, and with conventions where there are any."""
+    own = [variation for variation in variations if variation.slot in slots]
+    for chosen in combinations([each for each in own if not isinstance(each, Convention)], departures):
+        taken = {variation.slot for variation in chosen}
+        if len(taken) == departures:
+            open_slots = [slot for slot in slots if slot not in taken]
+            usual = [
+                [each for each in own if each.slot == slot and isinstance(each, Convention)] for slot in open_slots
+            ]
+            yield from ((*conventions, *chosen) for conventions in product(*filter(None, usual)))
+
+
+class Search:
+    def __init__(self, evidence: Evidence, variations: list[Variation] | None = None) -> None:
+        self.evidence, self.variations = evidence, variations or evidence.variations()
+        self.survivors = cache(self._survivors)
+        self._formulas = cache(self._formula)
+
+    def _survivors(self, part: int, departures: int) -> list[Hypothesis]:
+        """The rough fits through this part that have exactly this many departures."""
+        if part < LIKELIHOOD:
+            return [] if departures else [self.evidence.specified]
+        trials: list[Hypothesis] = []
+        for here in range(departures + 1):
+            for earlier in self.survivors(part - 1, departures - here):
+                trials += [earlier.adding(*chosen) for chosen in choices(self.variations, SLOTS[part], here)]
+                if part == KL and here and (slipped := self._formulas(earlier)):
+                    slots = [slot for slot in SLOTS[KL] if not slipped.in_slot(slot)]
+                    trials += [slipped.adding(*chosen) for chosen in choices(self.variations, slots, here - 1)]
+        return [found for trial in trials if (found := self._rough(part, trial))]
+
+    def _formula(self, earlier: Hypothesis) -> Hypothesis | None:
+        closed_forms = [each for each in self.variations if (each.slot, each.name) == ("kl", "analytic")]
+        if not (closed_forms and has_standard_kl(self.evidence.model)):
+            return None
+        return with_fitted_formula(self.evidence, earlier.adding(closed_forms[0]))
+
+    def _rough(self, part: int, trial: Hypothesis) -> Hypothesis | None:
+        evidence, view = self.evidence, self.evidence.views[part]
+        if view.is_empty or (part == POOL and not evidence.is_bound):
+            return trial
+        own = [variation for variation in trial.variations if variation.slot in SLOTS[part] and variation.guesses]
+        free = [["factor"], [], ["factor" if evidence.likelihood_is_flat else "weight", "constant"], ["constant"]][part]
+        if any(isinstance(variation, Deliberate) for variation in own):  # free bits show in the value
+            if trial.in_slot("kl") != "analytic":
+                return None
+            free = []
+        starts = [trial.setting({each.slot: guess}) for each in own for guess in each.guesses] or [trial]
+        if len(starts) > 2:
+            starts = sorted(starts, key=lambda start: self._distance(start, view))[:1]
+        for start in starts:
+            found, miss = fit(evidence, start, view, [*free, *(variation.slot for variation in own)], ROUGH / 1e5)
+            if miss < ROUGH:
+                return found if is_allowed(found) else None
+        return None
+
+    def _distance(self, hypothesis: Hypothesis, view: View) -> float:
+        observed, sizes = self.evidence.target(view)
+        return float(np.linalg.norm((observed - self.evidence.predicted(hypothesis, view)) / sizes))
+
+    def explanations(self) -> list[Hypothesis]:
+        """Those that give every number, among them all those with the fewest departures."""
+        found: list[Hypothesis] = []
+        for departures in range(MOST_DEPARTURES + 1):
+            found += [each for rough in self.survivors(POOL, departures) for each in settle(self.evidence, rough)]
+            # A single value is easily met by a weight or a constant, where one more departure may need neither.
+            has_several_values = len(self.evidence.cases) > 1
+            if any(has_several_values or not adjustments(each, self.evidence.beta) for each in found):
+                break
+            if departures and self.survivors(POOL, departures - 1):  # it is near already, and more would only blur
+                break
+        return found
+
+    def _exact_through(self, part: int) -> list[Hypothesis]:
+        """The simplest hypotheses that fit this part: with departures, only if they fit it in every case."""
+        evidence, view = self.evidence, self.evidence.views[part]
+        if part == SAMPLE and not evidence.is_bound:
+            view = view._replace(cases=evidence.whole.cases)
+        for departures in range(0 if view.is_empty else MOST_DEPARTURES + 1):
+            fits = [fit(evidence, each, view, ["factor", *each.fitted], 0) for each in self.survivors(part, departures)]
+            if exact := [each for each, miss in fits if not departures or miss < evidence.tolerance(each)]:
+                return exact
+        return []
+
+    def _with_a_guard(self, trial: Hypothesis) -> Iterator[Hypothesis]:
+        """The trial with a guard, if one fits a block of the decoder's gradient exactly."""
+        evidence = self.evidence
+        takes_one = is_cross_entropy(evidence.model) and not trial.in_slot("likelihood")
+        decoder = [name for name in evidence.model.decoder.blocks if name in evidence.observed[0]]
+        for name in decoder if takes_one else ():
+            view = View(evidence.views[KL].cases, [name])
+            found, miss = fit(evidence, trial.adding(GUARD), view, ["factor", GUARD.slot], 0)
+            if miss < evidence.tolerance(found) < found.numbers[GUARD.slot] and is_allowed(found):
+                yield found
+                return
+
+    def nearest(self) -> Hypothesis:
+        """For code that nothing explains: the conventions that leave the fewest digits wrong.
+
+        Its only mistakes are those that fit the likelihood or the sample exactly.
+        """
+        starts, remaining = [self.evidence.specified], SLOTS
+        for part in (LIKELIHOOD, SAMPLE):
+            if exact := self._exact_through(part):
+                starts, remaining = exact, SLOTS[part + 1 :]
+        starts += [guarded for start in starts for guarded in self._with_a_guard(start)]
+        slots = [slot for slots in remaining for slot in slots]
+        trials = [start.adding(*chosen) for start in starts for chosen in choices(self.variations, slots, 0)]
+        _, best = min((_with_agreed_factor(self.evidence, trial) for trial in trials), key=lambda scored: scored[0])
+        return _with_steady_offset(self.evidence, best)
+
+
+def adjustments(hypothesis: Hypothesis, beta: float) -> int:
+    """How many of the weight and the constant have a value that was only fitted."""
+    is_weight_fitted = hypothesis.weight != beta and abs(hypothesis.weight) > 1e-6
+    return [is_weight_fitted, hypothesis.constant != 0].count(True)
+
+
+@np.errstate(all="ignore")
+def _with_agreed_factor(evidence: Evidence, trial: Hypothesis) -> tuple[float, Hypothesis]:
+    """How many digits are wrong under the best factor, and the trial with it. A few bad entries do not count."""
+    view = evidence.whole
+    observed, sizes = evidence.target(view)
+    predicted = evidence.predicted(trial.setting({"factor": 1.0}), view)
+    lengths = [evidence.observed[0][name].size * len(view.cases) for name in view.blocks]
+    votes = np.repeat([(2 if name == VALUE else 1) / n for name, n in zip(view.blocks, lengths, strict=True)], lengths)
+    ratios = observed / predicted
+    _, first, counts = np.unique(np.arcsinh(1e6 * ratios).round(4), return_index=True, return_counts=True)
+    factors = np.append(ratios[first[np.argsort(-counts)[:20]]], trial.factor)
+
+    def wrong_digits(factor: float) -> float:
+        errors = np.nan_to_num(np.abs(observed - factor * predicted) / sizes, nan=1)
+        return float(votes @ np.log(errors.clip(evidence.tolerance(trial), 1)))
+
+    best = min(factors[np.isfinite(factors) & (factors != 0)].tolist() or [1.0], key=wrong_digits)
+    return wrong_digits(best), trial.setting({"factor": best})
+
+
+def _with_steady_offset(evidence: Evidence, trial: Hypothesis) -> Hypothesis:
+    """If every value is off by the same amount, that is a constant, whatever else is wrong."""
+    view = View(evidence.whole.cases, [VALUE])
+    offsets = (evidence.target(view)[0] - evidence.predicted(trial, view)) / trial.factor
+    slack = evidence.tolerance(trial) * evidence.outcome(trial, 0).size
+    is_steady = len(offsets) > 1 and np.ptp(offsets) < slack < abs(offsets[0]) / 10
+    return trial.setting({"constant": float(offsets[0])}) if is_steady else trial
