@@ -197,3 +197,7 @@ def test_a_sigma_that_no_usual_reading_gives_is_the_samples_fault():
 def test_noise_that_is_drawn_is_not_said_to_be_missing():
     report = audit(sample=lambda m, v: (m + (v / 2).exp()) * torch.randn_like(m))
     assert (report.parts["sample"], report.causes) == ("fail", [])
+
+
+def test_a_sigma_that_is_added_and_does_not_multiply():
+    assert_fails(audit(sample=lambda m, v: m + (v / 2).exp() + torch.randn_like(m)), "sample", "noise-scaled")

@@ -17,6 +17,7 @@ from refvae.conformance.audit.latents.kl_search import (
     is_constant,
     search_kl,
 )
+from refvae.conformance.audit.latents.no_noise import is_gaussian_kl
 from refvae.conformance.audit.latents.sampler import Sampler
 from refvae.conformance.audit.step.gradients import agree, describe_mismatch
 from refvae.conformance.audit.step.graph import Kind, Node, between_layers, cuts, following
@@ -150,7 +151,12 @@ def judge_kl(
     if is_constant(sampler, counted):
         finding.doubt = "the term that reads the heads is the same whatever they are"
         return Kl(None, np.zeros(len(sampler.group)))
-    found = search_kl(sampler, counted.roles.latent, counted, expected_weight)
+    try:
+        found = search_kl(sampler, counted.roles.latent, counted, expected_weight)
+    except Unmodelled:
+        if not sampler.scale_heads and is_gaussian_kl(counted.roles.latent, counted):
+            sample.fail("noise-scaled", "the noise is not scaled by the σ that your KL reads")
+        raise
     if isinstance(found, RightKl):
         try:
             _judge_right(found, sampler, counted, pool, sample, finding)

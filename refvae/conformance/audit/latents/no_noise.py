@@ -25,15 +25,15 @@ def _kl_without_a_sample(loss: WeightedSum) -> list[Node]:
     spare = [term for term in loss.roles.rest if loss.weights[term].any()]
     seeds = [term for term in spare if any(n.kind is Kind.LAYER and n in decoded for n in step.reads[term].learned)]
     for terms in ([seed] for seed in seeds) if len(seeds) > 1 else ():
-        if _is_kl(terms, loss):
+        if is_gaussian_kl(terms, loss):
             return terms
     for terms in (connected(seeds, spare, step), [term for term in spare if term.place in {s.place for s in seeds}]):
-        if terms and _is_kl(terms, loss):
+        if terms and is_gaussian_kl(terms, loss):
             return terms
     return []
 
 
-def _is_kl(terms: list[Node], loss: WeightedSum) -> bool:
+def is_gaussian_kl(terms: list[Node], loss: WeightedSum) -> bool:
     """With every head at t, a KL is a multiple of KL(N(t, link(t)²) ‖ N(0, 1)), plus a constant."""
     heads = cuts(terms)
     totals = []
