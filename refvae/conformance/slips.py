@@ -59,12 +59,15 @@ def _right_for_another_sigma(formula: Formula, link: Array) -> Slip | None:
 
 
 def _right_for_a_usual_link(formula: Formula, link: Array) -> Slip | None:
-    """The KL is right for a usual reading of the head, and the sample's reading is no usual one."""
+    """The KL is right for a usual reading of the head, and the sample's is no usual one, or the head as it is."""
+    in_sample = link_of(link)
     weight, right = 2 * formula.coefficients.get("μ²", 0), Formula(RIGHT, RIGHT_CONSTANT)
-    for usual in LINKS.values() if weight and link_of(link) is None else ():
+    for usual in LINKS.values() if weight and in_sample in (None, "sigma") else ():
         excess = formula(1.0, link, LINK_POINTS) / weight - right(1.0, usual.sigma(LINK_POINTS), LINK_POINTS)
         if np.abs(excess).max() < 1e-3:
             text = f"the noise is not scaled by the σ that your KL reads, which is {usual.formula.format('head')}"
+            if in_sample:
+                return Slip("sample", "variance-as-scale", f"{text}, but by the head itself", weight)
             return Slip("sample", "noise-scaled", text, weight)
     return None
 

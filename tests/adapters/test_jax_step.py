@@ -204,3 +204,10 @@ def test_bad_input_and_the_users_own_exception():
     refvae.audit(lambda tree: (plain(tree, X, KEY), {}), TREE).require()
     with pytest.raises(KeyError):
         refvae.audit(lambda tree: tree["absent"], TREE)
+
+
+def test_a_mask_made_by_counting():
+    def loss(tree, x, key):
+        return plain(tree, x * (jnp.arange(x.shape[1]) < 5), key)
+
+    assert refvae.audit(loss, TREE, X, KEY).verdict == "pass"

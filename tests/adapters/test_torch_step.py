@@ -421,3 +421,12 @@ def test_a_backward_pass_from_the_elbo(maximize, causes):
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], maximize=maximize)
     assert audit(total=lambda error, kl: (-error - kl).backward()).causes == causes
     del optimizer
+
+
+def test_noise_that_asks_for_its_gradient_is_no_weight():
+    assert_passes(audit(sample=lambda m, v: m + (v / 2).exp() * torch.randn_like(m).requires_grad_()))
+
+
+def test_a_sparse_matrix_before_the_heads():
+    neighbours = (torch.eye(ROWS) + torch.eye(ROWS).roll(1, 0)).to_sparse()
+    assert audit(heads=lambda m, v: (neighbours @ m, neighbours @ v)).parts["sample"] == "pass"

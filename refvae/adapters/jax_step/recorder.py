@@ -64,8 +64,13 @@ class Reader:
     def _equation(self, equation: Any, inputs: list[Node], outer: Place | None) -> list[Node]:
         name, params = equation.primitive.name, equation.params
         place = self._place(equation, outer)
-        if name in ("jit", "pjit") and params["name"] in DRAWN:
-            return [self._draw(DRAWN[params["name"]], equation, inputs, place)]
+        keys = [node for node in inputs if node.dtype.startswith("key")]  # Flax's scan splits off a part without one
+        if name in ("jit", "pjit") and params["name"] in DRAWN and keys:
+            others = [node for node in inputs if node not in keys]
+            return [self._draw(DRAWN[params["name"]], equation, keys + others, place)]
+        if name == "iota":
+            with jax.ensure_compile_time_eval():
+                return [_node(equation.outvars[0].aval, Kind.CONSTANT, value=bind(equation, [])[0])]
         if name in ("custom_jvp_call", "custom_vjp_call"):
             return self._custom(equation, inputs, place)
         if name == "scan" and params["length"] <= LONGEST_LOOP:

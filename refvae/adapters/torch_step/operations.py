@@ -117,9 +117,9 @@ class Torch:
 
     def array(self, value: Any, node: Node, widen: bool) -> torch.Tensor:
         dtype = torch.float64 if widen and node.floating else getattr(torch, node.dtype)
-        tensor = (
-            value.detach() if torch.is_tensor(value) else torch.from_numpy(np.require(value, requirements=["C", "W"]))
-        )
+        if not torch.is_tensor(value):
+            value = torch.from_numpy(np.require(value, requirements=["C", "W"]))
+        tensor: torch.Tensor = value.detach().to_dense()
         return tensor.to("cpu", dtype).expand(node.shape)
 
     def numbers(self, array: torch.Tensor) -> Array:

@@ -56,7 +56,8 @@ class Recorder(Watcher):  # type: ignore[no-untyped-call]
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         if node and is_parameter and not node.inputs:
             return node
-        if node and not is_parameter and (node.live or not tensor.requires_grad):
+        is_noise = bool(node and node.kind in DRAWS and self.layers)  # weights are drawn before any layer runs
+        if node and not is_parameter and (node.live or not tensor.requires_grad or is_noise):
             return node
         kind = Kind.PARAMETER if tensor.requires_grad else Kind.CONSTANT if is_parameter else Kind.GIVEN
         node = self.tensors.bind(tensor, node_like(tensor, kind, []))

@@ -263,3 +263,8 @@ def test_one_draw_that_is_scored_several_times():
 
     assert_passes(audit(error=lambda o, x: error(o, x) / DRAWS))
     assert_unchecked(audit(error=error), "balance")
+
+
+def test_a_huber_loss_that_is_averaged_over_the_pixels():
+    report = audit(error=lambda o, x: F.huber_loss(o, x, reduction="none").mean(1).sum(), data="real")
+    assert_fails(report, "balance", "likelihood-averaged")

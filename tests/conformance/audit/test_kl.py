@@ -111,9 +111,8 @@ def test_the_report_points_to_the_line_and_says_what_follows():
     assert report.parts == {"sample": "pass", "kl": "fail", "likelihood": "pass", "balance": "pass"}
 
 
-@pytest.mark.parametrize("scale", [F.softplus, lambda v: v])
-def test_a_head_that_the_sample_reads_in_another_way(scale):
-    assert_fails(audit(sample=lambda m, v: m + scale(v) * torch.randn_like(m)), "kl", "kl-formula")
+def test_a_head_that_the_sample_reads_in_another_way():
+    assert_fails(audit(sample=lambda m, v: m + F.softplus(v) * torch.randn_like(m)), "kl", "kl-formula")
 
 
 @pytest.mark.parametrize("kl", FREE_BITS)

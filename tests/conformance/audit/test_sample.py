@@ -201,3 +201,20 @@ def test_noise_that_is_drawn_is_not_said_to_be_missing():
 
 def test_a_sigma_that_is_added_and_does_not_multiply():
     assert_fails(audit(sample=lambda m, v: m + (v / 2).exp() + torch.randn_like(m)), "sample", "noise-scaled")
+
+
+def test_a_log_variance_that_scales_the_noise_itself():
+    assert_fails(audit(sample=lambda m, v: m + v * torch.randn_like(m)), "sample", "variance-as-scale")
+
+
+def test_a_prior_that_is_rolled_out_on_its_own_draws_is_no_posterior():
+    (net, x), first, second = net_and_data(), torch.nn.Linear(1, 2 * LATENTS), torch.nn.Linear(LATENTS, 2 * LATENTS)
+
+    def loss():
+        m, v = net.encode(x)
+        start = first(torch.ones(len(x), 1)).chunk(2, 1)
+        mean, log_var = second(draw(*start)).chunk(2, 1)
+        kl = D.kl_divergence(D.Normal(m, (v / 2).exp()), D.Normal(mean, (log_var / 2).exp()))
+        return bce(net.decode(draw(m, v)), x) + kl.sum()
+
+    assert_passes(refvae.audit(loss))

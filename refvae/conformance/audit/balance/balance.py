@@ -141,7 +141,8 @@ class Balance:
         self.unit = kl_weight / beta
         if scored.match is None:
             self.finding.summary = "an ELBO for some scale of the decoder's noise"
-            return beta
+            unit = common(np.abs(scored.weight))
+            return self._unless_of_sizes([kl_weight / unit] if unit else [], kl_weight, sizes)
         error = Error(scored.match, kl_weight)
         self.finding.summary = self.finding.summary or error.described(beta)
         if error.is_squared:
@@ -149,11 +150,14 @@ class Balance:
         if error.is_squared and self.declared.decoder_variance:
             ratio = error.scale / self.declared.decoder_variance
             if not math.isclose(ratio, beta, rel_tol=1e-3):
-                self._blame(
-                    ratio, kl_weight, sizes, f"\nThe loss is an ELBO for a variance of {error.scale / beta:.4g}."
-                )
+                remark = f"\nThe loss is an ELBO for a variance of {error.scale / beta:.4g}."
+                self._blame(ratio, kl_weight, sizes, remark)
             return ratio
-        ratios = error.usual_ratios()
+        return self._unless_of_sizes(error.usual_ratios(), kl_weight, sizes)
+
+    def _unless_of_sizes(self, ratios: list[float], kl_weight: float, sizes: Sizes) -> float:
+        """Any of these readings of the KL's weight will do, unless the sizes made it."""
+        beta = self.declared.beta
         if any(close(ratio, plain) for ratio in ratios for plain in (beta, 1, 0.5)):
             return beta
         for ratio in ratios:  # a β below 1 was tuned with any averaging in place

@@ -59,7 +59,7 @@ def judge_missing_sample(loss: WeightedSum, finding: Finding) -> bool:
         if any(node.kind is Kind.NORMAL for node in between_layers(decoder.inputs)):
             finding.fail(UNLISTED, "noise is drawn, but what the decoder is given is not μ + σ ε", decoder.place)
         else:
-            text = "the loss has a KL, but no array of noise is drawn for z. Is the model in eval mode?"
+            text = "the loss has a KL, but the decoder is given no array of noise. Is the model in eval mode?"
             finding.fail("noise-ignored", text, decoder.place)
         loss.roles.latent = terms
     return bool(terms)

@@ -71,7 +71,7 @@ def examine(piece: Piece, has_normaliser: bool) -> Totals:
     matches = list(shapes_of(piece))
     shapes = {match.form.name for match in matches}
     if is_in_view and any(map(_has_a_learned_scale, matches)):
-        raise Mistake("likelihood-unnormalised", f"{UNNORMALISED}: log σ is missing or wrong")
+        raise Mistake("likelihood-unnormalised", f"{UNNORMALISED}: its terms in σ are not those of the density")
     if has_normaliser:
         raise Unmodelled("it is no shipped density")
 

@@ -70,6 +70,13 @@ def _is_drawn(sample: Sample) -> bool:
     return all(noise.kind in DRAWS for noise in sample.noise)
 
 
+def _is_a_priors(sample: Sample) -> bool:
+    """A network that is given no data is a prior, which may be rolled out on draws of its own."""
+    before = history(sample.z)
+    is_given_data = any(node.kind in (Kind.GIVEN, Kind.COIN, Kind.UNIFORM) for node in before)
+    return not is_given_data and any(node.kind is Kind.LAYER for node in before)
+
+
 def find_samples(loss: Node, replay: Replay) -> list[Sample]:
     """The latents' samples. Noise that only perturbs a network, or that a term compares z with, is left out."""
     nodes = history(loss)
@@ -91,7 +98,8 @@ def find_samples(loss: Node, replay: Replay) -> list[Sample]:
             is_latent = has_own_term and is_scaled and (is_decoded or not samples) and not is_taken
         if is_latent:
             samples.append(sample)
-    return sorted(samples, key=lambda sample: sample.z.order)
+    posteriors = [sample for sample in samples if not _is_a_priors(sample)]
+    return sorted(posteriors or samples, key=lambda sample: sample.z.order)
 
 
 def other_latents(loss: Node) -> list[Node]:
