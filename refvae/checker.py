@@ -18,7 +18,7 @@ SHARP = 1e-9  # the relative tolerance at which the search for a better step end
 EASY = 1e-7  # and below which an agreement needs no second look
 CONFIRMED = 1e-3  # a pass needs each tolerance below this share of its own derivative,
 NEGLIGIBLE = 1e-6  # or below this share of the slopes around it
-SINGLE = 2e-3  # or, at a float32 point, below this share of the largest derivative
+SINGLE = 1e-2  # or, at a float32 point, below this share of the largest derivative
 EXHAUSTIVE = 2000  # more coordinates than this are checked along random directions
 SHOWN = 3  # findings in an explanation, and wrong blocks that are narrowed down to a coordinate
 

@@ -36,6 +36,14 @@ def _withdraw(found: Review, *parts: str) -> None:
     found.measured.pop("decoder_variance", None)
 
 
+def _may_read_the_scale_otherwise(evidence: Recorded, right: Hypothesis, wrong: list[str]) -> bool:
+    """Then most of the scale head's gradient is off, and so is the sample, if that can be seen."""
+    if "log_var" not in wrong or (evidence.is_noise_given and "z" not in wrong):
+        return False
+    is_off = ~np.isclose(evidence.observed[0]["log_var"], evidence.block(right, 0, "log_var"), rtol=1e-3)
+    return bool(is_off.mean() > 0.25)
+
+
 def _place_unlisted(evidence: Recorded, found: Review) -> None:
     """One step has no cut case, but each of its blocks belongs to one part."""
     wrong, findings = found.measured["blocks"], found.findings
@@ -47,6 +55,7 @@ def _place_unlisted(evidence: Recorded, found: Review) -> None:
     index = np.unravel_index(np.abs(seen[name] - expected).argmax(), expected.shape)
     entry = f"{'' if name == 'z' else 'the gradient in '}{name}{[int(i) for i in index]}"
     findings.pop("networks", None)
+    findings["balance"].notes.clear()
     for other, finding in findings.items():
         is_cleared = {"likelihood": not outputs, "sample": "z" not in wrong and not outputs}.get(other, False)
         finding.doubt = "" if is_cleared else HIDDEN
@@ -57,6 +66,10 @@ def _place_unlisted(evidence: Recorded, found: Review) -> None:
         findings[part].doubt = "its gradient is that of a softmax, and this check knows only the Bernoulli. Use audit"
     elif is_masked and seen[name].any():
         findings[part].doubt = "some entries get no gradient, as under a mask. Use audit, which can follow one"
+    elif part != "likelihood" and evidence.resting_cases:
+        findings["kl"].doubt = "it has no gradient in some entries, as under free bits of another form. Use audit"
+    elif part != "likelihood" and _may_read_the_scale_otherwise(evidence, right, wrong):
+        findings["sample"].doubt = findings["kl"].doubt = "σ may come from its head in a way not known here. Use audit"
     elif part != "likelihood" and evidence.rounding(right) > 1e-3:
         findings[part].doubt = "σ is so small that z − μ has lost the noise. Record a step in float64"
     else:
@@ -120,6 +133,14 @@ def _is_after_relu(array: Array) -> bool:
     return bool(array.min() == 0 and array.any() and (array == 0).sum() > 1)
 
 
+def _is_held_above_zero(array: Array) -> bool:
+    """Whether no entry (B, n) is negative, although the columns spread so widely that many would be."""
+    from scipy.special import log_ndtr
+
+    log_chance = len(array) * np.nansum(log_ndtr(array.mean(0) / array.std(0)))
+    return bool(array.min() >= 0 and log_chance < -20)
+
+
 def _judge_recorded_heads(evidence: Recorded, found: Review) -> None:
     """Faults that show in the encoder's arrays themselves."""
     params, sample = evidence.cases[0].params, found.findings["sample"]
@@ -136,8 +157,12 @@ def _judge_recorded_heads(evidence: Recorded, found: Review) -> None:
     for name in LATENT if is_log else ["mean"]:
         if _is_after_relu(params[name]):
             sample.fail("activation-on-head", f"{name} is never negative and often exactly 0: a ReLU bounds it")
-    if is_log and found.is_explained and params["log_var"].shape[1] > 2 and params["log_var"].min() > 0.3:
-        sample.fail("activation-on-head", "σ is well above 1 in every entry, as when a softplus bounds its head")
+        elif _is_held_above_zero(params[name]):
+            sample.fail("activation-on-head", f"{name} spreads widely, but is never negative: something bounds it")
+    latents = params["log_var"].shape[1]
+    least = 0 if latents >= 12 else 0.3 if latents > 2 else np.inf  # a few fresh heads may be positive by chance
+    if is_log and found.is_explained and params["log_var"].min() > least:
+        sample.fail("activation-on-head", "σ is above 1 in every entry, as when a softplus bounds its head")
     if not evidence.d_z.any():
         sample.fail("sample-detached", "the loss has no gradient in z")
 
@@ -145,12 +170,15 @@ def _judge_recorded_heads(evidence: Recorded, found: Review) -> None:
 def _judge_recorded_outputs(case: Case, likelihood: Finding) -> None:
     """Faults that show in the decoder's arrays themselves."""
     logits, mean = case.params.get("logits"), case.params.get("x_mean")
-    are_many = case.x.shape[1] >= 20 and case.x.size >= 100
+    are_many = case.x.shape[1] >= 12 and case.x.size >= 100
     if logits is not None and are_many and 0 < logits.min() < logits.max() <= 1:
-        likelihood.fail("sigmoid-twice", "all the logits lie in [0, 1]: they are probabilities already")
-    if mean is not None and _is_after_relu(mean) and np.mean(case.x < 0) > 0.1:
-        text = f"a ReLU keeps x_mean from being negative, but the data goes down to {case.x.min():.3g}"
-        likelihood.fail("activation-on-head", text)
+        likelihood.fail("sigmoid-twice", "all the logits lie in [0, 1], as probabilities do")
+    if logits is not None and are_many and _is_after_relu(logits):
+        likelihood.fail("activation-on-head", "the logits are never negative and often exactly 0: a ReLU bounds them")
+    if mean is None or np.mean(case.x < 0) < 0.1:
+        return
+    if _is_after_relu(mean) or (are_many and mean.min() > 0 and mean.max() > 1):
+        likelihood.fail("activation-on-head", f"x_mean is never negative, but the data goes down to {case.x.min():.3g}")
 
 
 def _unseen(evidence: Recorded, right: Hypothesis) -> list[str]:
@@ -160,8 +188,12 @@ def _unseen(evidence: Recorded, right: Hypothesis) -> list[str]:
     trials = [(each.name, right.adding(each)) for each in mistakes if each.name not in ruled_out]
     trials += [("kl-weighted", right.setting({"weight": 1.1 * evidence.beta}))]
     trials += [("kl-constant", right.setting({"constant": right.constant + evidence.model.latent_dim / 2}))]
-    near = [(name, trial) for name, trial in trials if fit(evidence, trial, evidence.whole, [], 0)[1] < 1e-2]
-    hidden = dict.fromkeys(name for name, trial in near if not evidence.wrong_blocks(trial))
+
+    def shows(trial: Hypothesis) -> bool:
+        return fit(evidence, trial, evidence.whole, [], 0)[1] > 1e-2 or bool(evidence.wrong_blocks(trial))
+
+    shown = {name for name, trial in trials if shows(trial)}
+    hidden = dict.fromkeys(name for name, _ in trials if name not in shown)
     return [*hidden, *NEVER_SEEN, *(["the noise's law"] if evidence.d_z.size < 100 else [])]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from refvae.conformance.candidate import Adapted, Caller
 from refvae.conformance.design import ordinary_case, without_networks
 from refvae.conformance.reference.evidence import Evidence, head_blocks
-from refvae.conformance.reference.objective import Case
+from refvae.conformance.reference.objective import Case, Objective
 from refvae.conformance.reference.review import Review, review
 from refvae.conformance.reference.search import Search
 from refvae.layout import Array, Outer
@@ -16,6 +16,7 @@ from refvae.model import Model
 
 ADVICE = "Declare the same networks with mlp_vae, or use refvae.audit, which judges the objective around any network."
 TRIALS = 4
+UNSEEN = ("noise", "sampler", "z flows", "floor")  # the slots that show only through the networks
 
 
 def _input_of(weight_gradient: Array, bias_gradient: Array) -> Array | None:
@@ -40,15 +41,14 @@ def _rows_affect_each_other(caller: Caller, case: Case, model: Model) -> bool:
     return bool(np.abs(both - second - first + neither).max() > 1e-3 * np.abs(neither).max())
 
 
-def describe_difference(caller: Caller, evidence: Evidence, rng: np.random.Generator) -> str | None:
+@np.errstate(all="ignore")
+def differing_network(caller: Caller, like: Case, estimator: str, rng: np.random.Generator) -> str | None:
     """Which network gives its last layer another input than the model's does, if either does."""
-    model = evidence.model
-    if not evidence.is_bound and _rows_affect_each_other(caller, evidence.cases[0], model):
-        return "each row's result depends on the other rows, as with batch norm in training mode"
+    model = caller.model
     for _ in range(TRIALS):
-        case = ordinary_case(model, "alike", evidence.cases[0].eps.shape[:-1], rng, is_alike=True, is_cut=True)
-        case = case._replace(weights=evidence.cases[0].weights)
-        seen, expected = caller(case), evidence.specified.objective.evaluate(case).grads
+        case = ordinary_case(model, "alike", like.eps.shape[:-1], rng, is_alike=True, is_cut=True)
+        case = case._replace(weights=like.weights)
+        seen, expected = caller(case), Objective.of(model, estimator).evaluate(case).grads
         for side, network in (("encoder", model.encoder), ("decoder", model.decoder)):
             for name in head_blocks(network):
                 gradient, bias = expected[name], name.removesuffix("weight") + "bias"
@@ -56,7 +56,15 @@ def describe_difference(caller: Caller, evidence: Evidence, rng: np.random.Gener
                     continue
                 found, right = _input_of(seen[name], seen[bias]), gradient.a.reshape(-1, gradient.a.shape[-1])[0]
                 if found is not None and np.abs(found - right).max() > 1e-3 * np.abs(right).max(initial=0.1):
-                    return f"the {side} is not the network that was described: its activations, or its input, differ"
+                    return side
+    return None
+
+
+def describe_difference(caller: Caller, evidence: Evidence, rng: np.random.Generator) -> str | None:
+    if not evidence.is_bound and _rows_affect_each_other(caller, evidence.cases[0], evidence.model):
+        return "each row's result depends on the other rows, as with batch norm in training mode"
+    if side := differing_network(caller, evidence.cases[0], evidence.estimator, rng):
+        return f"the {side} is not the network that was described: its activations, or its input, differ"
     if isinstance(caller.candidate, Adapted) and caller.candidate.unmapped:
         return f"the network is not the one that was described: it also has {', '.join(caller.candidate.unmapped[:3])}"
     return None
@@ -72,7 +80,7 @@ def review_without_networks(caller: Caller, evidence: Evidence, difference: str,
     observed = [caller(case) for case in cases]
     observed = [{name: block for name, block in seen.items() if name not in hidden} for seen in observed]
     bare = Evidence(model, cases, observed, evidence.precision, evidence.estimator, evidence.beta)
-    variations = [each for each in bare.variations() if each.slot not in ("noise", "sampler", "z flows")]
+    variations = [each for each in bare.variations() if each.slot not in UNSEEN]
     found = review(Search(bare, variations), expect)
     if not found.is_explained:
         for finding in found.findings.values():
@@ -83,6 +91,6 @@ def review_without_networks(caller: Caller, evidence: Evidence, difference: str,
     found.part("sample").doubt = "it shows only through the networks"
     networks = found.part("networks")
     networks.doubt, found.has_other_networks = difference, True
-    networks.notes += ["The objective is right, as far as it shows without the networks."] if found.is_right else []
+    networks.notes += ["The KL, the likelihood and their balance are right."] if found.is_right else []
     networks.notes.append(ADVICE)
     return found

@@ -92,6 +92,8 @@ def explain(ratio: float, kl_weight: float, sizes: Sizes) -> list[Explanation]:
 
 
 def advice(ratio: float) -> str:
+    if close(ratio, 2):
+        return ", as when the ½ is missing from the whole formula"
     return f". If that is meant, declare it with beta={ratio:.6g}"
 
 

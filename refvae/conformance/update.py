@@ -68,12 +68,12 @@ class Rule:
         moves: Array = self.sign * rates[:, None] * direction / divisor
         return moves
 
-    def with_epsilon_of(self, moves: Array, gradients: Array, rates: Array) -> "Rule":
+    def with_epsilon_of(self, moves: Array, gradients: Array, rates: Array, digits: int) -> "Rule":
         """This rule with the epsilon that explains the first move of the coordinate whose gradient is least."""
         direction, size, factor = (np.broadcast_to(each, gradients.shape)[0] for each in self.terms(gradients))
         divisor = self.sign * rates[0] * direction / moves[0]
         found = divisor**2 - size if self.epsilon_place == "under the root" else (divisor - np.sqrt(size)) / factor
-        epsilon = float(f"{found[np.where(direction != 0, size, np.inf).argmin()]:.3g}")
+        epsilon = float(f"{found[np.where(direction != 0, size, np.inf).argmin()]:.{digits}g}")
         return replace(self, epsilon=epsilon) if 0 < epsilon <= LARGEST_EPSILON else self
 
 
@@ -143,15 +143,13 @@ class Walk:
 def _rules(declared: Rule, walk: Walk) -> Iterator[tuple[Rule, tuple[Slip, ...]]]:
     """Ways to have written the rule, those with the fewest slips first."""
     slips = SLIPS + ADAMS_SLIPS if declared.name == "adam" else SLIPS
-    for chosen, convention in product(
-        [c for n in range(3) for c in combinations(slips, n)], CONVENTIONS[declared.name]
-    ):
-        rule = replace(
-            declared, **convention | {name: value for slip in chosen for name, value in slip.changes.items()}
-        )
+    choices = [chosen for number in range(3) for chosen in combinations(slips, number)]
+    for chosen, convention in product(choices, CONVENTIONS[declared.name]):
+        changes = {name: value for slip in chosen for name, value in slip.changes.items()}
+        rule = replace(declared, **convention | changes)
         yield rule, chosen
-        if declared.epsilon:
-            yield rule.with_epsilon_of(walk.moves, walk.gradients, walk.rates), chosen
+        for digits in (3, 5, 15) if declared.epsilon else ():
+            yield rule.with_epsilon_of(walk.moves, walk.gradients, walk.rates, digits), chosen
 
 
 @np.errstate(all="ignore")
@@ -164,7 +162,9 @@ def judge_update(declared: Rule, walk: Walk, is_epsilon_declared: bool = False) 
         for slip in slips:
             finding.fail(slip.cause, slip.text)
         if decay:
-            finding.fail("weight-decay", f"each step also shrinks the parameters, by about {decay:.1g} × the rate")
+            is_resolved = decay * walk.rates.min() > walk.rounding / 2
+            amount = f"about {decay:.1g} × the rate" if is_resolved else "about their own rounding"
+            finding.fail("weight-decay", f"each step also shrinks the parameters, by {amount}")
         if is_epsilon_declared and rule.epsilon != declared.epsilon:
             finding.fail(UNLISTED, f"epsilon is {rule.epsilon:g}, not the declared {declared.epsilon:g}")
         finding.summary = f"all {len(walk.rates)} steps are those of {rule.name}"
@@ -224,8 +224,7 @@ def verify_update(
     is_single = fits_in(24, etas)
     rounding = 1e-6 if is_single else 1e-14
     tolerance = (1e-4 if is_single else 1e-6) + rounding / 8 / (1 - rule.beta2)  # 1 − β₂ keeps few digits
-    finding = judge_update(
-        rule, Walk(etas, gradients, np.full(STEPS, rate), tolerance, rounding), "epsilon" in settings
-    )
+    walk = Walk(etas, gradients, np.full(STEPS, rate), tolerance, rounding)
+    finding = judge_update(rule, walk, is_epsilon_declared="epsilon" in settings)
     finding.conventions["precision"] = "float32" if is_single else "float64"
     return write_report({"update": finding})

@@ -20,7 +20,7 @@ from refvae.conformance.design import (
     with_row_weights,
 )
 from refvae.conformance.finding import Finding
-from refvae.conformance.other_network import describe_difference, review_without_networks
+from refvae.conformance.other_network import describe_difference, differing_network, review_without_networks
 from refvae.conformance.reference.evidence import TOLERANCE, VALUE, Evidence, head_blocks
 from refvae.conformance.reference.limits import find_limits
 from refvae.conformance.reference.objective import Case, Objective
@@ -63,8 +63,8 @@ def case_shape(model: Model, estimator: str, batch_size: int | None, k: int | No
     return next(sizes) if k is None else count("k", k, 2, 10**4), rows
 
 
-def _is_finite(seen: Arrays) -> bool:
-    return all(np.isfinite(block).all() for block in seen.values())
+def _is_finite(seen: Arrays | None) -> bool:
+    return seen is not None and all(np.isfinite(block).all() for block in seen.values())
 
 
 @dataclass
@@ -84,9 +84,9 @@ class Examination:
         model = self.caller.model
         if _is_finite(self.caller(self.cases[0])):
             return
-        if model.likelihood.takes_grey and _is_finite(self.caller(with_grey_data(self.cases[0]))):
+        if model.likelihood.takes_grey and _is_finite(self.caller.attempt(with_grey_data(self.cases[0]))):
             self.cases = [with_grey_data(case) for case in self.cases]
-        elif _is_finite(self.caller(with_positive_scale(model, self.cases[0]))):
+        elif _is_finite(self.caller.attempt(with_positive_scale(model, self.cases[0]))):
             self.cases = [with_positive_scale(model, case) for case in self.cases]
             self.needs_positive_scale = True
 
@@ -146,8 +146,10 @@ class Examination:
                 raise CannotTell(COARSE)
             is_value_wrong = VALUE in found.measured["blocks"]
             if is_value_wrong and (difference := describe_difference(caller, evidence, self.rng)):
-                return review_without_networks(caller, evidence, difference, self.expect)
+                found = review_without_networks(caller, evidence, difference, self.expect)
             self._check_noise_is_used(evidence, found)
+        if found.has_other_networks:
+            return found
         self._add_habits(found)
         if found.is_right:
             cut = next(case for case in self.cases if case.is_cut)
@@ -190,10 +192,14 @@ def _rank(outcome: Review | VaeReport) -> int:
 
 
 def _examine(candidate: Candidate, model: Model, shape: tuple[int, ...], **settings: Any) -> Review | VaeReport:
-    cases, outcomes = ordinary_cases(model, shape, settings["rng"]), []
+    cases = ordinary_cases(model, shape, settings["rng"])
+    outcomes: list[Review | VaeReport] = []
     if takes_weights(candidate):
         cases = [with_row_weights(case, settings["rng"]) for case in cases]
     for caller in callers(candidate, model, cases[0]):
+        has_review = any(isinstance(outcome, Review) for outcome in outcomes)
+        if has_review and differing_network(caller, cases[0], settings["estimator"], settings["rng"]):
+            continue
         outcomes.append(Examination(caller, cases, **settings).run())
         if _rank(outcomes[-1]) == 0:
             break

@@ -114,4 +114,5 @@ def test_optaxs_optimizers():
     decayed = report(optax.adamw(0.01), "adam")
     assert decayed.causes == ["weight-decay"]
     assert "0.0001" in str(decayed)
+    report(optax.adam(0.01, eps=3.125e-4), "adam").require()
     assert "1e-07" in str(report(optax.adam(0.01, eps=1e-7), "adam"))

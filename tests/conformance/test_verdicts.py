@@ -186,8 +186,9 @@ def with_sigma(sigma):
         with_sigma(lambda v: (v.exp() + 1e-4).sqrt()),
         with_sigma(lambda v: v),
         {"kl": lambda s: ((s.m**2 + s.v.exp() - 1 - s.v) / 2).clamp(min=0.05).sum()},
+        {"kl": lambda s: ((s.m**2 + s.v.exp() - 1 - s.v) / 2).clamp(min=0.037).sum()},
     ],
-    ids=["variance floor", "raw sigma", "free bits"],
+    ids=["variance floor", "raw sigma", "free bits", "free bits at an odd floor"],
 )
 def test_right_conventions(check, pieces):
     check(**pieces).require()
@@ -252,7 +253,8 @@ def test_importance_weights_without_a_shift():
 
     model = refvae.mlp_vae(784, 3, (8,))
     candidate = from_torch(Net(784), bound, model, NAMES | {"decoder.logits": "out"})
-    assert refvae.verify(candidate, model, estimator="iwae", k=5).causes == ["overflow"]
+    report = refvae.verify(candidate, model, estimator="iwae", k=5)
+    assert report.causes == ["overflow"], report
 
 
 def test_a_backward_pass_that_takes_one_rows_weight_for_all_fails():
@@ -275,3 +277,46 @@ def test_tied_weights_and_missing_biases_point_to_audit():
     for net in (tied, Net(bias=False)):
         with pytest.raises(refvae.InputError, match="audit"):
             adapted(net)
+
+
+@both
+def test_a_reading_of_the_scale_that_is_not_known_is_no_fault(check):
+    assert check(**with_sigma(lambda v: 0.1 + 0.9 * F.softplus(v))).verdict == "inconclusive"
+
+
+def test_a_guard_in_the_kls_logarithm_in_float64():
+    net = Net(kl=lambda s: (s.m**2 + s.v.exp() - 1 - (s.v.exp() + 1e-8).log()).sum() / 2).double()
+    assert refvae.verify(adapted(net), MODEL).conventions["kl guard"] == pytest.approx(1e-8)
+
+
+def test_a_penalty_on_the_weights_is_no_fault():
+    report = port(loss=lambda s: s.fit + s.kl + 0.01 * s.net.enc.weight.square().sum())
+    assert report.verdict == "inconclusive"
+    assert "a penalty on the weights" in str(report)
+
+
+def test_advice_can_be_followed_and_is_not_given_for_a_missing_half():
+    candidate = adapted(Net(loss=lambda s: s.fit + s.kl / 7.5).double())
+    assert "beta=0.133333" in str(refvae.verify(candidate, MODEL))
+    refvae.verify(candidate, MODEL, beta=0.133333).require()
+    assert "beta=" not in str(port(loss=lambda s: s.fit + 2 * s.kl))
+
+
+def test_a_constant_for_the_kl_is_one_cause():
+    assert port(kl=lambda s: 0.3).causes == ["kl-detached"]
+
+
+def test_missing_noise_shows_behind_another_network():
+    assert port(activation=F.gelu, z=lambda s: s.m).causes == ["noise-ignored"]
+
+
+def test_a_fault_that_a_step_would_show_is_not_called_unseen():
+    assert "kl-sigma-for-variance" not in step().unseen
+
+
+def test_a_relu_on_the_logits():
+    assert step(last=torch.relu).causes == ["activation-on-head"]
+
+
+def test_a_floor_that_trained_heads_reach():
+    step(**with_sigma(lambda v: F.softplus(v) + 1e-4), head=lambda v: 10 * v - 3).require()

@@ -50,6 +50,7 @@ class Evidence:
     precision: str
     estimator: str = "pathwise"
     beta: float = 1.0
+    evaluations: int = field(default=0, init=False)  # of hypotheses, so far
     _outcomes: dict[Hashable, Outcome] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -85,6 +86,7 @@ class Evidence:
         if key not in self._outcomes:
             if len(self._outcomes) > REMEMBERED:
                 self._outcomes.clear()
+            self.evaluations += 1
             self._outcomes[key] = self._evaluate(hypothesis, self.cases[case])
         return self._outcomes[key]
 

@@ -9,7 +9,7 @@ import numpy as np
 from refvae.conformance.formula import RIGHT, RIGHT_CONSTANT, Feature, Formula, find_formula
 from refvae.conformance.links import LINKS
 from refvae.conformance.reference.evidence import Evidence, View
-from refvae.conformance.reference.kls import with_formula
+from refvae.conformance.reference.kls import KL_GUARDS, has_standard_kl, with_formula
 from refvae.conformance.reference.likelihoods import GUARD, is_cross_entropy
 from refvae.conformance.reference.samples import FLOORS
 from refvae.conformance.reference.variation import Hypothesis, Mistake, Variation
@@ -61,7 +61,11 @@ def _refinements(evidence: Evidence, rough: Hypothesis) -> Iterator[tuple[Variat
     guards: list[tuple[Variation, ...]] = [()]
     if is_cross_entropy(evidence.model) and not rough.in_slot("likelihood"):
         guards.append((GUARD,))
-    floors = [(), *((floor,) for floor in FLOORS if rough.in_slot("scale"))]
+    floors: list[tuple[Variation, ...]] = [()]
+    if rough.in_slot("scale") and not rough.in_slot("floor"):
+        floors += [(floor,) for floor in FLOORS]
+    if rough.in_slot("kl") == "analytic" and has_standard_kl(evidence.model) and not rough.in_slot("kl formula"):
+        floors += [(guard,) for guard in KL_GUARDS]
     yield from sorted((guard + floor for guard, floor in product(guards, floors)), key=len)
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from refvae.conformance.formula import Feature, slopes
-from refvae.conformance.links import Link
+from refvae.conformance.links import LINKS, Link
 from refvae.conformance.reference.objective import LogQ, Objective
 from refvae.conformance.reference.samples import has_mean_and_scale, has_normal_noise, powered
 from refvae.conformance.reference.variation import (
@@ -29,6 +29,7 @@ from refvae.layout import Array, Arrays
 from refvae.model import Model
 
 Kl: TypeAlias = tuple[Array, Callable[[Array], tuple[Arrays, Arrays]]]
+FREE_BITS = "free bits"
 USUAL_FREE_BITS = (0.02, 0.05, 0.1, 0.2, 0.25, 0.5, 1, 2, 3, 4, 8)
 
 
@@ -126,6 +127,21 @@ def with_formula(formula: Feature, link: Link) -> Change:
     return lambda objective, _: replace(objective, kl=kl)
 
 
+def _guard_in_the_log(power: int) -> Variation:
+    """log(σ^power + guard) stands for the log of σ^power."""
+
+    def change(objective: Objective, guard: float) -> Objective:
+        def guarded(mean: Any, sigma: Any, head: Any) -> Any:
+            return (mean**2 + sigma**2 - 1) / 2 - np.log(sigma**power + guard) / power
+
+        return with_formula(guarded, LINKS["log-variance"])(objective, 0)
+
+    return Convention("kl formula", "kl guard", change, guesses=(0.0,), allows=lambda guard: 0 < guard <= 1e-4)
+
+
+KL_GUARDS = [_guard_in_the_log(2), _guard_in_the_log(1)]
+
+
 def _free_bits(
     total: Callable[[Array], Array], below: tuple[float, float], objective: Objective, floor: float
 ) -> Objective:
@@ -162,7 +178,7 @@ def free_bits_variations(model: Model) -> Iterator[Variation]:
     for total in totals if is_diagonal_gaussian(model) and model.prior.gaussian else ():
         for below in ((1, 0), (0, -1), (0, 0)):
             change = partial(_free_bits, total, below)
-            yield Deliberate("kl formula", "free bits", change, USUAL_FREE_BITS, allows=lambda floor: floor > 0)
+            yield Deliberate("kl formula", FREE_BITS, change, USUAL_FREE_BITS, allows=lambda floor: floor > 0)
 
 
 def _with_log_det_added(objective: Objective, _: float) -> Objective:

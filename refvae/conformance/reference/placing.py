@@ -83,6 +83,24 @@ class Departure:
 
         return VALUE not in self.blocks and not any(map(is_whole_layer_off, [*self.outputs, *self.heads]))
 
+    def _is_a_multiple_of_its_weights(self, name: str) -> bool:
+        rest = (self.evidence.observed[0][name] - self.evidence.block(self.right, 0, name)).ravel()
+        weights = self.evidence.cases[0].params[name].ravel()
+        fits = (np.linalg.lstsq(each[:, None], rest)[0] * each for each in (weights, np.sign(weights)))
+        return len(rest) > 1 and any(np.linalg.norm(rest - each) < 0.05 * np.linalg.norm(rest) for each in fits)
+
+    def innocent_reason(self) -> str | None:
+        """Something that right code does, and that departs in this way."""
+        gradients = [name for name in self.blocks if name != VALUE]
+        has_matrix = any(self.evidence.observed[0][name].ndim > 1 for name in gradients)
+        if VALUE in self.blocks and has_matrix and all(map(self._is_a_multiple_of_its_weights, gradients)):
+            return "the loss has a further term, a penalty on the weights"
+        if self.evidence.resting_cases and not self.in_decoder:
+            return "the KL has no gradient where it is small, as under free bits of a form that is not known here"
+        if VALUE in self.blocks and {"kl", "sample"} <= {*self.terms}:
+            return "the sample and the KL both read the heads in a way that is not known here, and may well agree"
+        return None
+
     def blamed(self) -> list[str]:
         """The parts that are surely wrong. While the sample is, the KL cannot be told: it may be of another σ."""
         if self.is_in_the_networks():
@@ -97,6 +115,11 @@ class Departure:
 
 def place_unlisted(departure: Departure, findings: dict[str, Finding]) -> None:
     """Blame the parts that are surely wrong, and withhold the pass of those that the error may have hidden."""
+    if reason := departure.innocent_reason():
+        for part in ("sample", "kl", "likelihood", "balance"):
+            findings[part].doubt = "it cannot be told apart from the rest"
+        findings["balance"].notes.append(f"No verdict is possible, since {reason}. refvae.audit can judge it.")
+        return
     blamed = departure.blamed()
     lines = ["an error that fits no known mistake" + ("" if VALUE in departure.blocks else "; the value is right")]
     if blamed == ["sample"] and not departure.in_decoder:

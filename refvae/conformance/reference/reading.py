@@ -12,6 +12,7 @@ from refvae.conformance.catalogue import FAULTS, PARTS
 from refvae.conformance.finding import Finding
 from refvae.conformance.links import LINKS
 from refvae.conformance.reference.evidence import Evidence
+from refvae.conformance.reference.kls import FREE_BITS
 from refvae.conformance.reference.likelihoods import GUARD
 from refvae.conformance.reference.variation import Convention, Deliberate, Hypothesis, Mistake
 from refvae.conformance.sizes import Sizes, advice, blame_weight
@@ -47,9 +48,13 @@ class Reading:
                 text = self._formula_text(mistake, holds_constant)
                 constants = [] if holds_constant else constants
             findings[mistake.part or FAULTS[mistake.name].part].fail(mistake.name, text)
-        if self.hypothesis.weight != self.evidence.beta:
+        is_a_number = self._is_kl_absent and constants in (["kl-constant"], None) and len(self.evidence.cases) > 1
+        if is_a_number:
+            findings["kl"].fail("kl-detached", "in every case the KL is the same number, which sends back no gradient")
+            findings["balance"].doubt = "the KL has no gradient to weigh"
+        else:
             self._judge_weight(findings)
-        self._judge_constant(constants, findings)
+            self._judge_constant(constants, findings)
         self._describe(findings)
         return findings
 
@@ -74,20 +79,33 @@ class Reading:
         formula = replace(mistake.formula, constant=mistake.formula.constant - (shift if holds_constant else 0))
         return name_slip(formula, None, 1).text
 
+    @property
+    def _tolerance(self) -> float:
+        """Of the KL's weight."""
+        return 1e-3 if self.evidence.precision == "float32" else 1e-8
+
+    @property
+    def _is_kl_absent(self) -> bool:
+        return abs(self.hypothesis.weight) < 100 * self._tolerance**2 * self.evidence.beta
+
     def _judge_weight(self, findings: dict[str, Finding]) -> None:
         weight, beta, finding = self.hypothesis.weight, self.evidence.beta, findings["balance"]
-        tolerance = 1e-3 if self.evidence.precision == "float32" else 1e-8
-        if abs(weight) < tolerance**2 * 100 * (beta or 1):
+        if math.isclose(weight, float(f"{weight:.3g}"), rel_tol=self._tolerance / 20):
+            weight = float(f"{weight:.3g}")
+        if self._is_kl_absent:
             finding.fail("kl-weighted", "the KL has weight 0: it is left out")
             findings["kl"].doubt = "it is left out"
             return
         if weight < 0:
             finding.fail("kl-sign")
-        if math.isclose(abs(weight), beta, rel_tol=tolerance):
+        as_written = 0 if beta == 1 else 1e-5  # a β such as 0.333333
+        if math.isclose(abs(weight), beta, rel_tol=self._tolerance + as_written):
             return
         remark = advice(weight) if weight > 0 and beta == 1 and not findings["kl"].faults else ""
         if weight > 0 and beta and (variance := fixed_variance(self.evidence)):
-            remark = f". It is the ELBO for a decoder variance of {variance * weight / beta:.4g}, not {variance:g}"
+            other = f"{variance * weight / beta:.4g}, and not {variance:g}"
+            finding.notes.append(f"The same loss is the ELBO for a decoder variance of {other}.")
+            remark = ""
         in_the_loss = abs(weight * self.hypothesis.factor) / self.sizes.rows
         blame_weight(finding, abs(weight), beta, in_the_loss, self.sizes, remark)
 
@@ -149,9 +167,9 @@ class Reading:
             number = hypothesis.numbers.get(variation.slot)
             if variation is GUARD:
                 findings["likelihood"].limit("log-clamped", f"by log(p + {number:.2g}), even at ordinary weights")
-            elif isinstance(variation, Deliberate):
+            elif variation.name == FREE_BITS:
                 conventions |= {variation.name: "yes", f"{variation.name} floor": float(f"{number:.4g}")}
-            elif isinstance(variation, Convention) and variation.guesses:
+            elif isinstance(variation, Convention | Deliberate) and variation.guesses:
                 conventions[variation.name] = float(f"{number:.4g}")
             elif isinstance(variation, Convention):
                 conventions[variation.slot] = variation.name

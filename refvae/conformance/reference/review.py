@@ -125,6 +125,7 @@ def _unexplained(reading: Reading) -> Review:
     return Review(reading, False, findings, measured)
 
 
+@np.errstate(all="ignore")
 def review(search: Search, expect: Mapping[str, Any], sizes: Sizes | None = None) -> Review:
     evidence, sizes = search.evidence, sizes or sizes_of(search.evidence)
     readings = [Reading(evidence, hypothesis, sizes) for hypothesis in search.explanations()]

@@ -12,12 +12,14 @@ import numpy as np
 
 from refvae.conformance.reference.evidence import VALUE, Evidence, View
 from refvae.conformance.reference.fitting import ROUGH, fit, is_allowed, settle, with_fitted_formula
-from refvae.conformance.reference.kls import has_standard_kl
+from refvae.conformance.reference.kls import FREE_BITS, USUAL_FREE_BITS, has_standard_kl
 from refvae.conformance.reference.likelihoods import GUARD, is_cross_entropy
-from refvae.conformance.reference.variation import SLOTS, Convention, Deliberate, Hypothesis, Variation
+from refvae.conformance.reference.variation import SLOTS, Convention, Hypothesis, Variation
 
 LIKELIHOOD, SAMPLE, KL, POOL = range(len(SLOTS))
 MOST_DEPARTURES = 2  # from the conventions; a wrong weight and a wrong constant come on top
+MOST_FORMULAS = 14  # a formula is fitted only once the sample is nearly settled
+MOST_EVALUATIONS = 1000  # that one part may spend on pairs of departures; beyond that a fault is placed, and not named
 
 
 def choices(variations: list[Variation], slots: Sequence[str], departures: int) -> Iterator[tuple[Variation, ...]]:
@@ -44,13 +46,17 @@ class Search:
         if part < LIKELIHOOD:
             return [] if departures else [self.evidence.specified]
         trials: list[Hypothesis] = []
-        for here in range(departures + 1):
-            for earlier in self.survivors(part - 1, departures - here):
+        for here in range(departures, -1, -1):
+            starts = self.survivors(part - 1, departures - here)
+            is_settled = here == departures or len(starts) <= MOST_FORMULAS
+            for earlier in starts:
                 trials += [earlier.adding(*chosen) for chosen in choices(self.variations, SLOTS[part], here)]
-                if part == KL and here and (slipped := self._formulas(earlier)):
+                if part == KL and here and is_settled and (slipped := self._formulas(earlier)):
                     slots = [slot for slot in SLOTS[KL] if not slipped.in_slot(slot)]
                     trials += [slipped.adding(*chosen) for chosen in choices(self.variations, slots, here - 1)]
-        return [found for trial in trials if (found := self._rough(part, trial))]
+        allowance = self.evidence.evaluations + MOST_EVALUATIONS
+        affordable = (trial for trial in trials if departures < 2 or self.evidence.evaluations < allowance)
+        return [found for trial in affordable if (found := self._rough(part, trial))]
 
     def _formula(self, earlier: Hypothesis) -> Hypothesis | None:
         closed_forms = [each for each in self.variations if (each.slot, each.name) == ("kl", "analytic")]
@@ -64,22 +70,29 @@ class Search:
             return trial
         own = [variation for variation in trial.variations if variation.slot in SLOTS[part] and variation.guesses]
         free = [["factor"], [], ["factor" if evidence.likelihood_is_flat else "weight", "constant"], ["constant"]][part]
-        if any(isinstance(variation, Deliberate) for variation in own):  # free bits show in the value
-            if trial.in_slot("kl") != "analytic":
-                return None
-            free = []
+        if trial.in_slot("kl formula") == FREE_BITS:
+            return self._with_free_bits(trial, view) if part == KL else trial
+        if part == KL and trial.in_slot("floor"):  # it may have left no trace in the sample
+            free.append("floor")
         starts = [trial.setting({each.slot: guess}) for each in own for guess in each.guesses] or [trial]
-        if len(starts) > 2:
-            starts = sorted(starts, key=lambda start: self._distance(start, view))[:1]
         for start in starts:
             found, miss = fit(evidence, start, view, [*free, *(variation.slot for variation in own)], ROUGH / 1e5)
             if miss < ROUGH:
                 return found if is_allowed(found) else None
         return None
 
-    def _distance(self, hypothesis: Hypothesis, view: View) -> float:
-        observed, sizes = self.evidence.target(view)
-        return float(np.linalg.norm((observed - self.evidence.predicted(hypothesis, view)) / sizes))
+    def _with_free_bits(self, trial: Hypothesis, view: View) -> Hypothesis | None:
+        """The value is continuous in the floor, and so finds it; the gradient jumps, and confirms it."""
+        if trial.in_slot("kl") != "analytic" or trial.mistakes:
+            return None
+        values = View(view.cases, [VALUE])
+        starts = [trial.setting({"kl formula": floor}) for floor in USUAL_FREE_BITS]
+        fits = [fit(self.evidence, start, values, [], 0) for start in starts]
+        for start, _ in sorted(fits, key=lambda each: each[1])[:2]:
+            found = fit(self.evidence, start, values, ["kl formula"], 1e-14)[0]
+            if is_allowed(found) and fit(self.evidence, found, view, [], 0)[1] < ROUGH:
+                return found
+        return None
 
     def explanations(self) -> list[Hypothesis]:
         """Those that give every number, among them all those with the fewest departures."""
@@ -155,6 +168,8 @@ def _with_agreed_factor(evidence: Evidence, trial: Hypothesis) -> tuple[float, H
         errors = np.nan_to_num(np.abs(observed - factor * predicted) / sizes, nan=1)
         return float(votes @ np.log(errors.clip(evidence.tolerance(trial), 1)))
 
+    if len(evidence.cases) == 1 and fit(evidence, trial, evidence.views[LIKELIHOOD], [], 0)[1] < 1e-3:
+        factors = factors[-1:]  # one step's other blocks say too little of it
     best = min(factors[np.isfinite(factors) & (factors != 0)].tolist() or [1.0], key=wrong_digits)
     return wrong_digits(best), trial.setting({"factor": best})
 
