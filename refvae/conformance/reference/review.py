@@ -12,7 +12,7 @@ from refvae.conformance.reference.evidence import VALUE, Evidence, View
 from refvae.conformance.reference.placing import Departure, place_unlisted
 from refvae.conformance.reference.reading import NORMALISER, Reading, fixed_variance
 from refvae.conformance.reference.search import Search, adjustments
-from refvae.conformance.reference.variation import Hypothesis
+from refvae.conformance.reference.variation import ORDER, Hypothesis
 from refvae.conformance.report import VaeReport, write_report
 from refvae.conformance.sizes import Sizes
 from refvae.errors import InputError
@@ -81,7 +81,7 @@ class Review:
 
 
 def _simplest(readings: list[Reading], expect: Mapping[str, Any]) -> list[Reading]:
-    """Those with the fewest faults and doubts, then fitted numbers, then surprises among the conventions."""
+    """Those with the fewest faults and doubts, then fitted numbers, then surprises; the earliest stage first."""
 
     def cost(reading: Reading) -> tuple[int, int, int]:
         doubts = bool(reading.findings["balance"].doubt)
@@ -89,7 +89,8 @@ def _simplest(readings: list[Reading], expect: Mapping[str, Any]) -> list[Readin
         return len(reading.causes) + doubts, adjustments(reading.hypothesis, reading.evidence.beta), surprises
 
     least = min(map(cost, readings))
-    return [reading for reading in readings if cost(reading) == least]
+    tied = [reading for reading in readings if cost(reading) == least]
+    return sorted(tied, key=lambda reading: [ORDER.index(each.slot) for each in reading.hypothesis.mistakes])
 
 
 def _add_other_readings(first: Reading, others: list[Reading]) -> None:
