@@ -1,4 +1,4 @@
-"""What one step's arrays show in plain sight, and what one value cannot prove."""
+"""The review of one step, whose one value proves less than many cases do."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,18 +6,16 @@ from typing import Any
 import numpy as np
 
 from refvae.conformance.catalogue import UNLISTED
-from refvae.conformance.finding import Finding
 from refvae.conformance.noise import judge_noise
+from refvae.conformance.plain_sight import judge_recorded_heads, judge_recorded_outputs
 from refvae.conformance.reference.evidence import VALUE, View
 from refvae.conformance.reference.fitting import fit
-from refvae.conformance.reference.objective import Case
 from refvae.conformance.reference.recorded import LATENT, Recorded
 from refvae.conformance.reference.review import Review, review
 from refvae.conformance.reference.search import Search
 from refvae.conformance.reference.variation import Hypothesis, Mistake
 from refvae.conformance.sizes import Sizes
 from refvae.distributions.gaussian import GaussianFamily
-from refvae.layout import Array
 
 NEVER_SEEN = ["the networks' insides", "an activation before a recorded head", "the update", "noise-reused"]
 FAINT = "the KL is too faint in this step to tell its weight. Record a later step, or one in float64"
@@ -26,14 +24,6 @@ HIDDEN = "the error may hide a fault here"
 
 def _fits_the_gradients(evidence: Recorded, hypothesis: Hypothesis) -> bool:
     return not set(evidence.wrong_blocks(hypothesis)) - {VALUE}
-
-
-def _withdraw(found: Review, *parts: str) -> None:
-    for part in parts:
-        found.findings[part].faults.clear()
-        found.findings[part].doubt = ""
-    found.measured.pop("kl_weight", None)
-    found.measured.pop("decoder_variance", None)
 
 
 def _may_read_the_scale_otherwise(evidence: Recorded, right: Hypothesis, wrong: list[str]) -> bool:
@@ -102,7 +92,7 @@ def _judge_kl_without_gradient(evidence: Recorded, found: Review) -> None:
     least = next((each for each in weights if not _fits_the_gradients(evidence, exact.setting({"weight": each}))), 1e9)
     kl = evidence.outcome(exact, 0).value - evidence.outcome(exact.setting({"weight": 1.0}), 0).value
     slack = evidence.tolerance(right) * evidence.outcome(right, 0).size
-    _withdraw(found, "kl", "balance")
+    found.withdraw("kl", "balance")
     findings["balance"].conventions.pop("kl", None)
     if abs(rest) < least * kl + slack:
         findings["kl"].doubt = "it is left out, or too faint to tell"
@@ -127,58 +117,6 @@ def _judge_value(evidence: Recorded, found: Review) -> None:
             text = f"the value disagrees with the gradient: it holds the likelihood {1 + multiple} times, not once"
             found.findings["likelihood"].fail("gradient-mismatch", text)
             found.findings["balance"].doubt = ""
-
-
-def _is_after_relu(array: Array) -> bool:
-    return bool(array.min() == 0 and array.any() and (array == 0).sum() > 1)
-
-
-def _is_held_above_zero(array: Array) -> bool:
-    """Whether no entry (B, n) is negative, although the columns spread so widely that many would be."""
-    from scipy.special import log_ndtr
-
-    log_chance = len(array) * np.nansum(log_ndtr(array.mean(0) / array.std(0)))
-    return bool(array.min() >= 0 and log_chance < -20)
-
-
-def _judge_recorded_heads(evidence: Recorded, found: Review) -> None:
-    """Faults that show in the encoder's arrays themselves."""
-    params, sample = evidence.cases[0].params, found.findings["sample"]
-    if np.array_equal(evidence.observed[0]["z"], params["mean"]):
-        sample.faults.clear()
-        sample.fail("noise-ignored", "z is μ itself. A model in eval mode often skips its draw")
-        is_kl_clear = found.is_explained and not found.findings["kl"].faults
-        for part in () if is_kl_clear else ("kl", "balance"):
-            _withdraw(found, part)
-            found.findings[part].doubt = "it cannot be told apart from the sample as that stands"
-    if params["mean"].any() and np.array_equal(params["mean"], params["log_var"]):
-        sample.fail("heads-share-output", "the mean and the log-variance are the same array")
-    is_log = found.reading.hypothesis.in_slot("scale") in ("log-variance", "log-sigma")
-    for name in LATENT if is_log else ["mean"]:
-        if _is_after_relu(params[name]):
-            sample.fail("activation-on-head", f"{name} is never negative and often exactly 0: a ReLU bounds it")
-        elif _is_held_above_zero(params[name]):
-            sample.fail("activation-on-head", f"{name} spreads widely, but is never negative: something bounds it")
-    latents = params["log_var"].shape[1]
-    least = 0 if latents >= 12 else 0.3 if latents > 2 else np.inf  # a few fresh heads may be positive by chance
-    if is_log and found.is_explained and params["log_var"].min() > least:
-        sample.fail("activation-on-head", "σ is above 1 in every entry, as when a softplus bounds its head")
-    if not evidence.d_z.any():
-        sample.fail("sample-detached", "the loss has no gradient in z")
-
-
-def _judge_recorded_outputs(case: Case, likelihood: Finding) -> None:
-    """Faults that show in the decoder's arrays themselves."""
-    logits, mean = case.params.get("logits"), case.params.get("x_mean")
-    are_many = case.x.shape[1] >= 12 and case.x.size >= 100
-    if logits is not None and are_many and 0 < logits.min() < logits.max() <= 1:
-        likelihood.fail("sigmoid-twice", "all the logits lie in [0, 1], as probabilities do")
-    if logits is not None and are_many and _is_after_relu(logits):
-        likelihood.fail("activation-on-head", "the logits are never negative and often exactly 0: a ReLU bounds them")
-    if mean is None or np.mean(case.x < 0) < 0.1:
-        return
-    if _is_after_relu(mean) or (are_many and mean.min() > 0 and mean.max() > 1):
-        likelihood.fail("activation-on-head", f"x_mean is never negative, but the data goes down to {case.x.min():.3g}")
 
 
 def _unseen(evidence: Recorded, right: Hypothesis) -> list[str]:
@@ -213,8 +151,8 @@ def review_step(evidence: Recorded, expect: Mapping[str, Any], sizes: Sizes) -> 
     rounding = evidence.rounding(right)
     if evidence.is_noise_given or (found.is_explained and rounding < 0.01):
         judge_noise(evidence.noise(right)[None], findings["sample"], 0 if evidence.is_noise_given else 8 * rounding)
-    _judge_recorded_heads(evidence, found)
-    _judge_recorded_outputs(evidence.cases[0], findings["likelihood"])
+    judge_recorded_heads(evidence, found)
+    judge_recorded_outputs(evidence.cases[0], findings["likelihood"])
     if found.is_right:
         unseen = findings["balance"].unseen = _unseen(evidence, right)
         findings["balance"].notes.append(f"Not seen from one step: {', '.join(unseen)}.")

@@ -16,7 +16,7 @@ from refvae.model import Model
 
 ADVICE = "Declare the same networks with mlp_vae, or use refvae.audit, which judges the objective around any network."
 TRIALS = 4
-UNSEEN = ("noise", "sampler", "z flows", "floor")  # the slots that show only through the networks
+UNSEEN = ("noise", "sampler", "z flows")  # the slots that show only through the networks
 
 
 def _input_of(weight_gradient: Array, bias_gradient: Array) -> Array | None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from refvae.arguments import checked_x
 from refvae.conformance.arrays import any_fits_in, as_numbers, fits_in
+from refvae.conformance.examination import COARSE
 from refvae.conformance.finding import Finding
 from refvae.conformance.one_step import review_step
 from refvae.conformance.reference.evidence import VALUE
@@ -15,7 +16,6 @@ from refvae.conformance.reference.recorded import Recorded, recorded_model
 from refvae.conformance.reference.review import expectations
 from refvae.conformance.report import VaeReport, cannot_tell
 from refvae.conformance.sizes import Sizes
-from refvae.conformance.verify import COARSE
 from refvae.errors import InputError
 from refvae.inputs import kl_weight, require_entries
 from refvae.layout import Array, Arrays

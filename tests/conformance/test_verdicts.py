@@ -320,3 +320,14 @@ def test_a_relu_on_the_logits():
 
 def test_a_floor_that_trained_heads_reach():
     step(**with_sigma(lambda v: F.softplus(v) + 1e-4), head=lambda v: 10 * v - 3).require()
+
+
+def test_a_wide_step_with_an_unlisted_likelihood():
+    report = step(size=600, fit=lambda s: (s.o - s.x).abs().sum())
+    assert (report.parts["likelihood"], report.causes) == ("fail", [])
+
+
+@both
+def test_a_wrong_formula_is_not_blamed_for_its_weight_too(check):
+    report = check(kl=lambda s: 0.77 * (s.m.abs() + s.v.exp() - 1 - s.v).sum())
+    assert (report.causes, report.kl_weight) == (["kl-formula"], None)

@@ -55,6 +55,9 @@ class Reading:
         else:
             self._judge_weight(findings)
             self._judge_constant(constants, findings)
+        balance = findings["balance"]
+        if "kl-formula" in findings["kl"].faults and (balance.is_unexplained or "kl-sign" in balance.faults):
+            findings["balance"] = Finding(doubt="a wrong formula has no one weight")
         self._describe(findings)
         return findings
 

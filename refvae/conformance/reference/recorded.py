@@ -14,7 +14,8 @@ import numpy as np
 from refvae.conformance.finding import Finding
 from refvae.conformance.reference.evidence import TOLERANCE, VALUE, Evidence, View
 from refvae.conformance.reference.objective import Case, Objective, Outcome
-from refvae.conformance.reference.variation import SLOTS, Hypothesis, Variation
+from refvae.conformance.reference.samples import FLOORS
+from refvae.conformance.reference.variation import SLOTS, Deliberate, Hypothesis, Variation
 from refvae.distributions import Draw
 from refvae.layout import Array, Arrays, Block, Gradients
 from refvae.mlp import mlp_vae
@@ -47,8 +48,12 @@ class Recorded(Evidence):
     _likelihoods: dict[Hashable, tuple[Array, Gradients]] = field(default_factory=dict, init=False)
 
     def variations(self) -> list[Variation]:
-        """Noise that was not given is worked out from z, and judged afterwards."""
-        return [each for each in super().variations() if self.is_noise_given or each.slot != "noise"]
+        """Noise that was not given is worked out from z, and judged afterwards.
+
+        A trained σ may be as small as its floor, which is then no mere refinement.
+        """
+        floors = [Deliberate(floor.slot, floor.name, floor.change, (1e-4,), floor.allows) for floor in FLOORS]
+        return [each for each in super().variations() if self.is_noise_given or each.slot != "noise"] + floors
 
     def noise(self, hypothesis: Hypothesis) -> Array:
         """The noise that was given or else, under this hypothesis, the noise that makes the recorded z."""

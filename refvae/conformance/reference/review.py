@@ -63,6 +63,14 @@ class Review:
     def part(self, name: str) -> Finding:
         return self.findings.setdefault(name, Finding())
 
+    def withdraw(self, *parts: str) -> None:
+        """Take back what was said of these parts, and the numbers that rested on it."""
+        for part in parts:
+            self.findings[part].faults.clear()
+            self.findings[part].doubt = ""
+        self.measured.pop("kl_weight", None)
+        self.measured.pop("decoder_variance", None)
+
     def report(self, expect: Mapping[str, Any], strict: bool) -> VaeReport:
         """Conventions that are not the expected ones fail, and if `strict`, so do limits."""
         found = {name: value for finding in self.findings.values() for name, value in finding.conventions.items()}
@@ -136,8 +144,8 @@ def review(search: Search, expect: Mapping[str, Any], sizes: Sizes | None = None
     _add_other_readings(first, others)
     weight = float(f"{first.hypothesis.weight:.9g}")
     variance = fixed_variance(evidence)
-    measured: dict[str, Any] = {"kl_weight": weight}
-    if variance and weight > 0 and evidence.beta:
+    measured: dict[str, Any] = {} if first.findings["balance"].doubt and first.causes else {"kl_weight": weight}
+    if measured and variance and weight > 0 and evidence.beta:
         measured["decoder_variance"] = variance * weight / evidence.beta
     if first.causes:
         departure = Departure(evidence, first.mended)

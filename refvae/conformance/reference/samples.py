@@ -13,7 +13,6 @@ from refvae.conformance.reference.objective import Objective
 from refvae.conformance.reference.variation import (
     Change,
     Convention,
-    Deliberate,
     Mistake,
     OnHeads,
     Variation,
@@ -124,8 +123,6 @@ def _head_variations(model: Model) -> Iterator[Variation]:
         for words, heads in places.items():
             change = _on_encoder(*(on_head(head, activation(name)) for head in heads))
             yield Mistake("activation", "activation-on-head", change, text=f"a {name} bounds the encoder's {words}")
-    for floor in FLOORS:  # where σ is as small as its floor, that is no longer a refinement
-        yield Deliberate(floor.slot, floor.name, floor.change, (1e-4,), floor.allows)
     yield Mistake("sampler", "variance-as-scale", _variance_as_scale)
 
 

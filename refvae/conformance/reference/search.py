@@ -18,8 +18,8 @@ from refvae.conformance.reference.variation import SLOTS, Convention, Hypothesis
 
 LIKELIHOOD, SAMPLE, KL, POOL = range(len(SLOTS))
 MOST_DEPARTURES = 2  # from the conventions; a wrong weight and a wrong constant come on top
-MOST_FORMULAS = 14  # a formula is fitted only once the sample is nearly settled
-MOST_EVALUATIONS = 1000  # that one part may spend on pairs of departures; beyond that a fault is placed, and not named
+NEARLY_SETTLED = 60  # survivors; where the evidence leaves more, no formula is fitted, and only some pairs are tried:
+MOST_EVALUATIONS = 1000
 
 
 def choices(variations: list[Variation], slots: Sequence[str], departures: int) -> Iterator[tuple[Variation, ...]]:
@@ -48,15 +48,23 @@ class Search:
         trials: list[Hypothesis] = []
         for here in range(departures, -1, -1):
             starts = self.survivors(part - 1, departures - here)
-            is_settled = here == departures or len(starts) <= MOST_FORMULAS
+            is_settled = here == departures or len(starts) <= NEARLY_SETTLED
             for earlier in starts:
                 trials += [earlier.adding(*chosen) for chosen in choices(self.variations, SLOTS[part], here)]
                 if part == KL and here and is_settled and (slipped := self._formulas(earlier)):
                     slots = [slot for slot in SLOTS[KL] if not slipped.in_slot(slot)]
                     trials += [slipped.adding(*chosen) for chosen in choices(self.variations, slots, here - 1)]
-        allowance = self.evidence.evaluations + MOST_EVALUATIONS
-        affordable = (trial for trial in trials if departures < 2 or self.evidence.evaluations < allowance)
-        return [found for trial in affordable if (found := self._rough(part, trial))]
+        is_wide = departures > 1 and len(self.survivors(part - 1, 1)) > NEARLY_SETTLED
+        allowance = self.evidence.evaluations + (MOST_EVALUATIONS if is_wide else np.inf)
+        affordable = (trial for trial in trials if self.evidence.evaluations < allowance)
+        fits = [found for trial in affordable if (found := self._rough(part, trial))]
+        return self._best_of(fits, self.evidence.views[part]) if part == SAMPLE else fits
+
+    def _best_of(self, fits: list[Hypothesis], view: View) -> list[Hypothesis]:
+        """Where the decoder hardly reads z, many samplers fit roughly. Those far behind the best are dropped."""
+        misses = [0.0 if view.is_empty else fit(self.evidence, each, view, [], 0)[1] for each in fits]
+        most = max(10 * min(misses, default=0), ROUGH / 100)
+        return [each for each, miss in zip(fits, misses, strict=True) if miss <= most]
 
     def _formula(self, earlier: Hypothesis) -> Hypothesis | None:
         closed_forms = [each for each in self.variations if (each.slot, each.name) == ("kl", "analytic")]
@@ -158,7 +166,7 @@ def _with_agreed_factor(evidence: Evidence, trial: Hypothesis) -> tuple[float, H
     view = evidence.whole
     observed, sizes = evidence.target(view)
     predicted = evidence.predicted(trial.setting({"factor": 1.0}), view)
-    lengths = [evidence.observed[0][name].size * len(view.cases) for name in view.blocks]
+    lengths = [len(evidence.target(View(view.cases, [name]))[0]) for name in view.blocks]
     votes = np.repeat([(2 if name == VALUE else 1) / n for name, n in zip(view.blocks, lengths, strict=True)], lengths)
     ratios = observed / predicted
     _, first, counts = np.unique(np.arcsinh(1e6 * ratios).round(4), return_index=True, return_counts=True)
