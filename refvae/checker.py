@@ -166,7 +166,7 @@ class Line:
         elif gap > tolerance or thorough:
             second = fit(self.value, centre, 0.83 * local.step, local.stencil, self.blur) or local
             roughness = SAFETY * self.claim_noise(local)
-            doubt = "grad is noisy or changes abruptly" if roughness > tolerance else ""
+            doubt = "grad is rounded, noisy or abrupt here" if roughness > tolerance else ""
             margin = roughness + abs(second.slope - local.slope) + self.slack
             if not self.jump and gap > local.error(second.noise) + margin:
                 self.jump = hidden_jump(self.value, centre, local)

@@ -30,6 +30,9 @@ def _may_read_the_scale_otherwise(evidence: Recorded, right: Hypothesis, wrong: 
     """Then most of the scale head's gradient is off, and so is the sample, if that can be seen."""
     if "log_var" not in wrong or (evidence.is_noise_given and "z" not in wrong):
         return False
+    value_is_sharp = VALUE in evidence.wrong_blocks(right.setting({"weight": 1.001 * right.weight}))
+    if evidence.is_noise_given and VALUE not in wrong and value_is_sharp:  # so the KL reads it in a usual way
+        return False
     is_off = ~np.isclose(evidence.observed[0]["log_var"], evidence.block(right, 0, "log_var"), rtol=1e-3)
     return bool(is_off.mean() > 0.25)
 

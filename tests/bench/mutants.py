@@ -1,4 +1,4 @@
-"""The test suite's own power: python -m tests.bench.mutants [--diagnosis] [--every N] [FILE ...]
+"""The test suite's own power: python -m tests.bench.mutants [--of core|audit|verify] [--every N] [FILE ...]
 
 Makes one small change at a time to a copy of the core, or of the diagnosis (an operator, a number, a comparison, a
 condition, a dropped sign, function or statement), runs its tests, and lists the changes that none noticed. Needs fork.
@@ -31,8 +31,11 @@ TESTS = [
     "distributions",
     "test_hypotheses.py",
 ]
-DIAGNOSIS = ["conformance/**/[!_]*.py"]
-DIAGNOSIS_TESTS = ["conformance", "adapters"]
+SUITES = {  # the files to change, and their tests
+    "core": (CORE, TESTS),
+    "audit": (["conformance/audit/**/[!_]*.py"], ["conformance/audit"]),
+    "verify": (["conformance/[!_]*.py", "conformance/reference/[!_]*.py"], ["conformance"]),
+}
 SWAPS = {
     ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Div, ast.Div: ast.Mult, ast.FloorDiv: ast.Mult, ast.Pow: ast.Mult,
     ast.BitOr: ast.BitAnd, ast.BitAnd: ast.BitOr, ast.And: ast.Or, ast.Or: ast.And, ast.Lt: ast.LtE, ast.LtE: ast.Lt,
@@ -135,11 +138,11 @@ def survives(folder, killers, tests):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--diagnosis", action="store_true")
+    parser.add_argument("--of", choices=SUITES, default="core")
     parser.add_argument("--every", type=int, default=1, help="try only one mutant in so many")
     parser.add_argument("files", nargs="*")
     options = parser.parse_args()
-    patterns, tests = (DIAGNOSIS, DIAGNOSIS_TESTS) if options.diagnosis else (CORE, TESTS)
+    patterns, tests = SUITES[options.of]
     turns = itertools.cycle(range(options.every))
     for library in ("scipy.stats", "scipy.integrate", "mpmath", "hypothesis.extra.numpy"):
         __import__(library)  # once, before the forks

@@ -331,3 +331,11 @@ def test_a_wide_step_with_an_unlisted_likelihood():
 def test_a_wrong_formula_is_not_blamed_for_its_weight_too(check):
     report = check(kl=lambda s: 0.77 * (s.m.abs() + s.v.exp() - 1 - s.v).sum())
     assert (report.causes, report.kl_weight) == (["kl-formula"], None)
+
+
+def test_with_its_noise_a_step_shows_a_sample_that_disagrees_with_its_kl():
+    eps = torch.randn(16, 3)
+    report = step(z=lambda s: s.m + (s.v / 3).exp() * eps, options={"eps": eps})
+    assert report.parts["sample"] == "fail"
+    sigma = with_sigma(lambda v: (v / 3).exp()) | {"z": lambda s: s.m + (s.v / 3).exp() * eps}
+    assert step(**sigma, options={"eps": eps}).verdict == "inconclusive"

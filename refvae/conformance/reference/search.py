@@ -18,21 +18,19 @@ from refvae.conformance.reference.variation import SLOTS, Convention, Hypothesis
 
 LIKELIHOOD, SAMPLE, KL, POOL = range(len(SLOTS))
 MOST_DEPARTURES = 2  # from the conventions; a wrong weight and a wrong constant come on top
-NEARLY_SETTLED = 60  # survivors; where the evidence leaves more, no formula is fitted, and only some pairs are tried:
-MOST_EVALUATIONS = 1000
+NEARLY_SETTLED = 60  # survivors of a part; one step without its noise leaves more
+MOST_EVALUATIONS = 1000  # that are then spent on pairs of departures
 
 
 def choices(variations: list[Variation], slots: Sequence[str], departures: int) -> Iterator[tuple[Variation, ...]]:
     """Every way to fill the slots with exactly this many departures, and with conventions where there are any."""
     own = [variation for variation in variations if variation.slot in slots]
+    usual = {slot: [each for each in own if each.slot == slot and isinstance(each, Convention)] for slot in slots}
     for chosen in combinations([each for each in own if not isinstance(each, Convention)], departures):
         taken = {variation.slot for variation in chosen}
         if len(taken) == departures:
-            open_slots = [slot for slot in slots if slot not in taken]
-            usual = [
-                [each for each in own if each.slot == slot and isinstance(each, Convention)] for slot in open_slots
-            ]
-            yield from ((*conventions, *chosen) for conventions in product(*filter(None, usual)))
+            in_open_slots = [usual[slot] for slot in slots if usual[slot] and slot not in taken]
+            yield from ((*conventions, *chosen) for conventions in product(*in_open_slots))
 
 
 class Search:
@@ -41,19 +39,22 @@ class Search:
         self.survivors = cache(self._survivors)
         self._formulas = cache(self._formula)
 
-    def _survivors(self, part: int, departures: int) -> list[Hypothesis]:
-        """The rough fits through this part that have exactly this many departures."""
-        if part < LIKELIHOOD:
-            return [] if departures else [self.evidence.specified]
-        trials: list[Hypothesis] = []
+    def _trials(self, part: int, departures: int) -> Iterator[Hypothesis]:
+        """The survivors of the earlier parts, each with enough departures in this one to make up the number."""
         for here in range(departures, -1, -1):
             starts = self.survivors(part - 1, departures - here)
             is_settled = here == departures or len(starts) <= NEARLY_SETTLED
             for earlier in starts:
-                trials += [earlier.adding(*chosen) for chosen in choices(self.variations, SLOTS[part], here)]
+                yield from (earlier.adding(*chosen) for chosen in choices(self.variations, SLOTS[part], here))
                 if part == KL and here and is_settled and (slipped := self._formulas(earlier)):
                     slots = [slot for slot in SLOTS[KL] if not slipped.in_slot(slot)]
-                    trials += [slipped.adding(*chosen) for chosen in choices(self.variations, slots, here - 1)]
+                    yield from (slipped.adding(*chosen) for chosen in choices(self.variations, slots, here - 1))
+
+    def _survivors(self, part: int, departures: int) -> list[Hypothesis]:
+        """The rough fits through this part that have exactly this many departures."""
+        if part < LIKELIHOOD:
+            return [] if departures else [self.evidence.specified]
+        trials = list(self._trials(part, departures))
         is_wide = departures > 1 and len(self.survivors(part - 1, 1)) > NEARLY_SETTLED
         allowance = self.evidence.evaluations + (MOST_EVALUATIONS if is_wide else np.inf)
         affordable = (trial for trial in trials if self.evidence.evaluations < allowance)
@@ -77,7 +78,8 @@ class Search:
         if view.is_empty or (part == POOL and not evidence.is_bound):
             return trial
         own = [variation for variation in trial.variations if variation.slot in SLOTS[part] and variation.guesses]
-        free = [["factor"], [], ["factor" if evidence.likelihood_is_flat else "weight", "constant"], ["constant"]][part]
+        of_kl = "factor" if evidence.likelihood_is_flat else "weight"
+        free = {LIKELIHOOD: ["factor"], SAMPLE: [], KL: [of_kl, "constant"], POOL: ["constant"]}[part]
         if trial.in_slot("kl formula") == FREE_BITS:
             return self._with_free_bits(trial, view) if part == KL else trial
         if part == KL and trial.in_slot("floor"):  # it may have left no trace in the sample

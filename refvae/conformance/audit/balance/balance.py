@@ -20,9 +20,9 @@ EITHER_SIGN = "it is log-likelihood + KL. In a loss the likelihood's sign is wro
 
 
 class Declared(NamedTuple):
-    beta: float = 1.0
-    decoder_variance: float | None = None
-    is_bound: bool = False  # the importance-weighted bound is intended
+    beta: float
+    decoder_variance: float | None
+    is_bound: bool  # the importance-weighted bound is intended
 
 
 def common(weights: Array) -> float | None:
