@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 PARTS = ("sample", "kl", "likelihood", "balance")  # of the objective
 UNLISTED = ""  # the id of a fault that fits none of these; it is placed, and not named
+HIDDEN = "the error may hide a fault here"  # said of the parts beside such a fault
+OTHER_SIGMA = "the noise is not scaled by the σ that your KL reads"
 
 
 class Fault(NamedTuple):

@@ -7,11 +7,11 @@ import numpy as np
 
 from refvae.conformance.arrays import any_fits_in, fits_in
 from refvae.conformance.candidate import Adapted, Caller, relative_change, rounding
-from refvae.conformance.catalogue import UNLISTED
+from refvae.conformance.catalogue import HIDDEN, UNLISTED
 from refvae.conformance.design import edge_cases, noise_like, with_grey_data, with_positive_scale
 from refvae.conformance.finding import Finding
 from refvae.conformance.other_network import describe_difference, review_without_networks
-from refvae.conformance.reference.evidence import TOLERANCE, VALUE, Evidence, head_blocks
+from refvae.conformance.reference.evidence import TOLERANCE, VALUE, Evidence, head_blocks, is_finite
 from refvae.conformance.reference.limits import find_limits
 from refvae.conformance.reference.objective import Case, Objective
 from refvae.conformance.reference.review import Review, review
@@ -39,10 +39,6 @@ class CannotTell(Exception):
     """The message says why, and what to do."""
 
 
-def _is_finite(seen: Arrays | None) -> bool:
-    return seen is not None and all(np.isfinite(block).all() for block in seen.values())
-
-
 @dataclass
 class Examination:
     """One candidate, in one layout of its weights."""
@@ -58,11 +54,11 @@ class Examination:
     def choose_cases(self) -> None:
         """Code that takes the log of the data, or of its scale head, is defined on fewer cases."""
         model = self.caller.model
-        if _is_finite(self.caller(self.cases[0])):
+        if is_finite(self.caller(self.cases[0])):
             return
-        if model.likelihood.takes_grey and _is_finite(self.caller.attempt(with_grey_data(self.cases[0]))):
+        if model.likelihood.takes_grey and is_finite(self.caller.attempt(with_grey_data(self.cases[0]))):
             self.cases = [with_grey_data(case) for case in self.cases]
-        elif _is_finite(self.caller.attempt(with_positive_scale(model, self.cases[0]))):
+        elif is_finite(self.caller.attempt(with_positive_scale(model, self.cases[0]))):
             self.cases = [with_positive_scale(model, case) for case in self.cases]
             self.needs_positive_scale = True
 
@@ -99,12 +95,12 @@ class Examination:
     def run(self) -> Review | VaeReport:
         caller, model = self.caller, self.caller.model
         self.choose_cases()
-        if not _is_finite(first := caller(self.cases[0])):
+        if not is_finite(first := caller(self.cases[0])):
             return self.not_finite(self.cases[0], first)
         self.require_repeatable()
         observed = [caller(case) for case in self.cases]
         for case, seen in zip(self.cases, observed, strict=True):
-            if not _is_finite(seen):
+            if not is_finite(seen):
                 return self.not_finite(case, seen)
         last_layer = head_blocks(model.decoder)  # its gradient does not jump at a ReLU's kink
         noises = [rounding(caller, case, self.rng) for case in self.cases[:2]]
@@ -149,7 +145,7 @@ class Examination:
         networks = found.part("networks")
         networks.summary = "every parameter's gradient follows from the objective's"
         if not found.is_explained and not networks.faults:
-            networks.doubt = "the error may hide a fault here"
+            networks.doubt = HIDDEN
         if caller.carried:
             found.part("update").fail("gradients-accumulate")
         if isinstance(caller.candidate, Adapted) and caller.candidate.reuses_noise():

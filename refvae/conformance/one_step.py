@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from refvae.conformance.catalogue import UNLISTED
+from refvae.conformance.catalogue import HIDDEN, UNLISTED
 from refvae.conformance.noise import judge_noise
 from refvae.conformance.plain_sight import judge_recorded_heads, judge_recorded_outputs
 from refvae.conformance.reference.evidence import VALUE, View
@@ -19,7 +19,6 @@ from refvae.distributions.gaussian import GaussianFamily
 
 NEVER_SEEN = ["the networks' insides", "an activation before a recorded head", "the update", "noise-reused"]
 FAINT = "the KL is too faint in this step to tell its weight. Record a later step, or one in float64"
-HIDDEN = "the error may hide a fault here"
 
 
 def _fits_the_gradients(evidence: Recorded, hypothesis: Hypothesis) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from refvae.conformance.catalogue import UNLISTED
 from refvae.conformance.finding import Finding
-from refvae.conformance.reference.evidence import TOLERANCE, VALUE, Evidence
+from refvae.conformance.reference.evidence import TOLERANCE, VALUE, Evidence, is_finite
 from refvae.conformance.reference.limits import find_limits
 from refvae.conformance.reference.objective import Case, Role
 from refvae.conformance.reference.review import Review, expectations, review
@@ -153,7 +153,7 @@ def verify_results(
     if len(evidence.cases_of(Role.ORDINARY, is_cut=False)) < 4 or not evidence.cases_of(Role.ORDINARY, is_cut=True):
         raise InputError("the cases are not all there: write them again with `refvae cases`")
     expect = expectations(expect, estimator, model.settings["decoder_mean"])
-    if not all(np.isfinite(block).all() for seen in evidence.observed for block in seen.values()):
+    if not all(map(is_finite, evidence.observed)):
         stages = _differing_stages(evidence, evidence.specified, answers)
         finding = Finding(faults={UNLISTED: "some results are not finite at ordinary weights"})
         return write_report({"results": finding}, stage=min(stages, default=(0, "h"))[1])

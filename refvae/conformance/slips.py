@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refvae.conformance.catalogue import FAULTS
+from refvae.conformance.catalogue import FAULTS, OTHER_SIGMA
 from refvae.conformance.finding import Place
 from refvae.conformance.formula import RIGHT, RIGHT_CONSTANT, Formula, number, side_by_side
 from refvae.conformance.links import LINK_POINTS, LINKS, link_of
@@ -65,7 +65,7 @@ def _right_for_a_usual_link(formula: Formula, link: Array) -> Slip | None:
     for usual in LINKS.values() if weight and in_sample in (None, "sigma") else ():
         excess = formula(1.0, link, LINK_POINTS) / weight - right(1.0, usual.sigma(LINK_POINTS), LINK_POINTS)
         if np.abs(excess).max() < 1e-3:
-            text = f"the noise is not scaled by the σ that your KL reads, which is {usual.formula.format('head')}"
+            text = f"{OTHER_SIGMA}, which is {usual.formula.format('head')}"
             if in_sample:
                 return Slip("sample", "variance-as-scale", f"{text}, but by the head itself", weight)
             return Slip("sample", "noise-scaled", text, weight)

@@ -35,6 +35,11 @@ class View(NamedTuple):
         return not (self.cases and self.blocks)
 
 
+def is_finite(seen: Arrays | None) -> bool:
+    """Whether every block is. None stands for code that raised."""
+    return seen is not None and all(np.isfinite(block).all() for block in seen.values())
+
+
 def head_blocks(network: Layer) -> list[str]:
     """The parameters of a network's last layer, which gives its heads."""
     return list((network.layers[-1] if isinstance(network, Chain) else network).blocks)

@@ -6,7 +6,7 @@ import numpy as np
 
 from refvae.conformance.finding import Finding
 from refvae.conformance.links import LINKS
-from refvae.conformance.reference.evidence import VALUE, Evidence
+from refvae.conformance.reference.evidence import VALUE, Evidence, is_finite
 from refvae.conformance.reference.kls import exactly
 from refvae.conformance.reference.likelihoods import GUARD
 from refvae.conformance.reference.objective import Case
@@ -78,7 +78,7 @@ def find_limits(
     for case, seen in edges:
         assert case.edge
         finding = findings["kl" if case.edge[0] == "encoder.log_var" else "likelihood"]
-        if seen is None or not all(np.isfinite(block).all() for block in seen.values()):
+        if seen is None or not is_finite(seen):
             finding.limit("overflow", f"at {case.edge[0]} = {case.edge[1]:g}")
             continue
         alone = replace(evidence, cases=[case], observed=[seen])

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from refvae.conformance.catalogue import UNLISTED
+from refvae.conformance.catalogue import HIDDEN, UNLISTED
 from refvae.conformance.finding import Finding
 from refvae.conformance.reference.evidence import VALUE, Evidence, View, head_blocks
 from refvae.conformance.reference.objective import Role
@@ -133,4 +133,4 @@ def place_unlisted(departure: Departure, findings: dict[str, Finding]) -> None:
     for part, finding in findings.items():
         is_cleared = {"likelihood": is_likelihood_right and VALUE not in departure.blocks, "sample": is_sample_right}
         if part not in blamed and not is_cleared.get(part, False):
-            finding.doubt = "the error may hide a fault here"
+            finding.doubt = HIDDEN

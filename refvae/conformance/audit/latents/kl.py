@@ -23,6 +23,7 @@ from refvae.conformance.audit.step.gradients import agree, describe_mismatch
 from refvae.conformance.audit.step.graph import Kind, Node, between_layers, cuts, following
 from refvae.conformance.audit.step.replay import Flow, Unmodelled, flat
 from refvae.conformance.audit.step.terms import WeightedSum
+from refvae.conformance.catalogue import OTHER_SIGMA
 from refvae.conformance.finding import Finding
 from refvae.layout import Array
 
@@ -155,7 +156,7 @@ def judge_kl(
         found = search_kl(sampler, counted.roles.latent, counted, expected_weight)
     except Unmodelled:
         if not sampler.scale_heads and is_gaussian_kl(counted.roles.latent, counted):
-            sample.fail("noise-scaled", "the noise is not scaled by the σ that your KL reads")
+            sample.fail("noise-scaled", OTHER_SIGMA)
         raise
     if isinstance(found, RightKl):
         try:

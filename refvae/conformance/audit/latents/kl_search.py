@@ -15,6 +15,7 @@ from refvae.conformance.audit.step.graph import Node, cuts, in_order
 from refvae.conformance.audit.step.replay import Unmodelled, flat
 from refvae.conformance.audit.step.step import Step
 from refvae.conformance.audit.step.terms import WeightedSum, connected
+from refvae.conformance.catalogue import OTHER_SIGMA
 from refvae.conformance.formula import RIGHT, Feature, Formula, find_formula, slopes
 from refvae.conformance.slips import Slip, name_slip
 from refvae.distributions.gaussian import LOG_2PI
@@ -167,7 +168,7 @@ def _slip_with_a_prior(gauge: Gauge, weight: float) -> Slip | None:
             "kl", "kl-formula", "away from a standard prior, μ² and σ² are not both divided by its variance", weight
         )
     if not gauge.has_sigma.any() and all(fit.is_standard for fit in fits):
-        return Slip("sample", "noise-scaled", "the noise is not scaled by the σ that your KL reads", weight)
+        return Slip("sample", "noise-scaled", OTHER_SIGMA, weight)
     log_sigmas = np.array([[fit.weight @ fit.prior["log_var"][:, 0] / 2, 1] for fit in fits])
     constants = np.array([fit.constant for fit in fits])
     solution = np.linalg.lstsq(log_sigmas, constants)[0]
