@@ -1,26 +1,38 @@
 """`audit`: record the user's own step in their framework, and judge the recording."""
 
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from refvae.conformance.audit.balance.balance import Declared
-from refvae.conformance.audit.judge import judge
-from refvae.conformance.audit.step.replay import Unmodelled
-from refvae.conformance.report import VaeReport, cannot_tell
 from refvae.errors import InputError
+from refvae.judging.judge import judge
+from refvae.judging.measurements import Declared, Gap
+from refvae.judging.report import VaeReport, cannot_tell
+from refvae.measuring.gaps import attempt
+from refvae.measuring.step.measure import measure
+from refvae.recording.graph import Recording
+from refvae.recording.replay import NotReplayable
 from refvae.support.inputs import choose, kl_weight, positive
 
 
-def declared(beta: float | None, decoder_variance: float | None, estimator: str | None) -> Declared:
+def declared(beta: float | None, decoder_variance: float | None, estimator: str | None, strict: bool) -> Declared:
     """What the user says that they meant, checked."""
     beta = 1.0 if beta is None else kl_weight(beta.item() if hasattr(beta, "item") else beta)
     if decoder_variance is not None:
         decoder_variance = positive("decoder_variance", decoder_variance)
     is_bound = estimator is not None and choose("estimator", estimator, {"iwae": True, "dreg": True})
-    return Declared(beta, decoder_variance, is_bound)
+    return Declared(beta, decoder_variance, is_bound, strict)
+
+
+@np.errstate(all="ignore")
+def judge_recording(recording: Recording, meant: Declared) -> VaeReport:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(All-NaN|Mean of empty|Degrees of freedom)", RuntimeWarning)
+        report = attempt(lambda: judge(measure(recording, meant.beta), meant))
+    return cannot_tell(report.reason, report.detail) if isinstance(report, Gap) else report
 
 
 def _is_jax(args: Sequence[Any]) -> bool:
@@ -52,15 +64,15 @@ def audit(
     """
     if not callable(loss):
         raise InputError("audit takes the function that runs your model and returns the loss, and then its arguments")
-    meant = declared(beta, decoder_variance, estimator)
+    meant = declared(beta, decoder_variance, estimator, strict)
     if _is_jax(args):
-        from refvae.adapters.jax_step.recorder import record
+        from refvae.recording.jax.recorder import record
     elif "torch" in sys.modules:
-        from refvae.adapters.torch_step.watch import record
+        from refvae.recording.torch.watch import record
     else:
         raise InputError("audit runs PyTorch code, or JAX code with its parameters as the first argument")
     try:
         recording = record(loss, args)
-    except Unmodelled as reason:
-        return cannot_tell(f"the step could not be recorded: {reason}")
-    return judge(recording, meant, strict)
+    except NotReplayable as reason:
+        return cannot_tell("not-replayable", str(reason))
+    return judge_recording(recording, meant)

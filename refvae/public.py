@@ -9,17 +9,12 @@ from refvae.checks.hypotheses import check_hypotheses
 from refvae.checks.kernel.verify import verify_op
 from refvae.checks.piece import check_piece
 from refvae.checks.unbiased import check_unbiased
-from refvae.conformance.noise import verify_noise
-from refvae.conformance.results import verify_results
-from refvae.conformance.step import verify_step
-from refvae.conformance.update import verify_update
-from refvae.conformance.vectors import make_cases
-from refvae.conformance.verify import verify
 from refvae.data import load_data, open_data
 from refvae.errors import InputError, NumericalError, RefvaeError
 from refvae.evaluation.bounds import elbo, elbo_terms, log_evidence
 from refvae.evaluation.latents import active_latents, decode, encode, sample
 from refvae.evaluation.moments import gradient_moments
+from refvae.measuring.port.vectors import make_cases
 from refvae.procedure.mlp import mlp, mlp_vae
 from refvae.procedure.model import Model
 from refvae.procedure.objective import estimate
@@ -28,6 +23,7 @@ from refvae.training.ascend import ascend
 from refvae.training.fit import fit, resume
 from refvae.training.run import load_run, save_run
 from refvae.training.storage import load_trace, save_trace
+from refvae.verifying import verify, verify_noise, verify_results, verify_step, verify_update
 
 __all__ = [
     "InputError", "Model", "NumericalError", "RefvaeError", "active_latents", "adapters", "ascend", "audit",

@@ -8,10 +8,13 @@ import refvae
 ROOT = Path(refvae.__file__).parent
 # A module imports only from its own line and those below it.
 LAYERS = [
-    "__main__ cli plots public auditing",
+    "__main__ cli plots public",
     "lessons",
+    "auditing verifying",
     "adapters",
-    "conformance",
+    "measuring",
+    "judging",
+    "recording",
     "checks strategies",
     "training evaluation",
     "exact",
@@ -39,7 +42,7 @@ def test_imports_point_one_way():
         own = path.relative_to(ROOT).parts[0].removesuffix(".py")
         for other in imported(path):
             assert RANK[other] >= RANK[own], f"{path} imports {other}"
-            assert (own, other) != ("conformance", "training")
+            assert (own, other) not in {("measuring", "training"), ("judging", "recording")}
 
 
 def test_the_top_of_the_package_is_small_and_the_tests_mirror_it():

@@ -7,14 +7,14 @@ import numpy as np
 
 from refvae.adapters.names import Mapped, Names
 from refvae.adapters.noise import both_laws, shaped
-from refvae.conformance.audit.step.graph import Kind, Node, history
-from refvae.conformance.audit.step.replay import Flow, Point, Replay, unflat
-from refvae.conformance.candidate import Adapted, takes_weights
 from refvae.layout import Array, Arrays
+from refvae.measuring.port.candidate import Adapted, takes_weights
 from refvae.procedure.model import Model
+from refvae.recording.graph import Kind, Node, history
+from refvae.recording.replay import Flow, Point, Replay, unflat
 
 if TYPE_CHECKING:
-    from refvae.adapters.jax_step.recorder import Traced
+    from refvae.recording.jax.recorder import Traced
 
 
 def _answers(draws: list[Node], noise: dict[Kind, Array], rng: np.random.Generator) -> tuple[Point, list[Node]]:
@@ -35,8 +35,8 @@ def from_jax(loss: Callable[..., Any], tree: Any, model: Model, names: Names) ->
     """`loss(tree, x, key)` gives a scalar. It is traced as for `audit`, and replayed with the reference's noise."""
     import jax
 
-    from refvae.adapters.jax_step.operations import Jax
-    from refvae.adapters.jax_step.recorder import trace
+    from refvae.recording.jax.operations import Jax
+    from refvae.recording.jax.recorder import trace
 
     own = {}  # the shape and type of each array in the tree, by its path
     for path, leaf in jax.tree.leaves_with_path(tree):
@@ -46,6 +46,7 @@ def from_jax(loss: Callable[..., Any], tree: Any, model: Model, names: Names) ->
     mapped = Mapped(model, names, {path: like.shape for path, like in floats.items()}, in_out=True)
     dtype = floats[next(iter(mapped.groups))].dtype
     replay = Replay(Jax())
+    rng = np.random.default_rng(0)
     traces: dict[tuple[int, ...], Traced] = {}  # by the shape of x
     last_answered: list[Node] = []  # of the latest run alone, since a state that is held outside may move on
 
@@ -66,17 +67,16 @@ def from_jax(loss: Callable[..., Any], tree: Any, model: Model, names: Names) ->
         parameters = [by_path[path] for path in mapped.groups]
 
         draws = [node for node in history(traced.value) if node.kind in (Kind.NORMAL, Kind.UNIFORM)]
-        at, answered = _answers(draws, both_laws(model, eps), replay.rng)
+        at, answered = _answers(draws, both_laws(model, eps), rng)
         last_answered[:] = answered
         at.update(zip([x_node, *weight_nodes], data, strict=True))
         at.update(zip(parameters, mapped.theirs(params).values(), strict=True))
 
-        (value,), gradient = replay.evaluate({traced.value: 1.0}, at, parameters, Flow.OWN, widen=False)
+        value, gradient = replay.evaluate({traced.value: 1.0}, at, parameters, flow=Flow.OWN, widen=False)
         by_node = unflat(gradient, parameters)
         return value, mapped.ours({path: by_node[by_path[path]] for path in mapped.groups})
 
     def reuses_noise() -> bool:
         return any(draw.fixed_seed for draw in last_answered)
 
-    unmapped = [path for path in floats if path not in mapped.groups]
-    return Adapted(run, takes_weights(loss), reuses_noise, unmapped)
+    return Adapted(run, takes_weights(loss), reuses_noise)

@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-from refvae.conformance.audit.step.graph import Kind
-from refvae.conformance.reference.samples import has_normal_noise
 from refvae.distributions.logistic import Uniform
 from refvae.layout import Array
+from refvae.measuring.port.cases import has_normal_noise
 from refvae.procedure.model import Model
+from refvae.recording.graph import Kind
 
 
 def both_laws(model: Model, eps: Array) -> dict[Kind, Array]:

@@ -8,9 +8,9 @@ import numpy as np
 
 from refvae.adapters.names import Mapped, Names
 from refvae.adapters.noise import both_laws
-from refvae.conformance.candidate import Adapted, takes_weights
 from refvae.errors import InputError
 from refvae.layout import Array, Arrays
+from refvae.measuring.port.candidate import Adapted, takes_weights
 from refvae.procedure.model import Model
 
 
@@ -40,7 +40,8 @@ def from_torch(module: Any, loss: Callable[..., Any], model: Model, names: Names
     """`loss(module, x)` gives a scalar tensor for x (B, D). The module is left as it was found."""
     import torch
 
-    from refvae.adapters.torch_step.supplying import Supplying, uncompiled
+    from refvae.adapters.supplying import Supplying
+    from refvae.recording.torch.watcher import uncompiled
 
     own = {path.replace("_orig_mod.", ""): p for path, p in module.named_parameters(remove_duplicate=False)}
     names = {ours: theirs.replace("_orig_mod.", "") for ours, theirs in names.items()}
@@ -78,5 +79,4 @@ def from_torch(module: Any, loss: Callable[..., Any], model: Model, names: Names
         with _undisturbed(module):
             yield
 
-    unmapped = [path for path, p in own.items() if id(p) not in used and p.is_floating_point()]
-    return Adapted(run, takes_weights(loss), reuses_noise, unmapped, undisturbed)
+    return Adapted(run, takes_weights(loss), reuses_noise, undisturbed)

@@ -11,8 +11,6 @@ from refvae.cli.output import STATUS, show
 from refvae.cli.processes import kill_all
 from refvae.errors import InputError
 
-NO_BACKWARD = "the script ended without a backward pass of PyTorch's, so there was no step to judge"
-
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--beta", type=float, help="the intended KL weight, at the first step")
@@ -25,14 +23,14 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from refvae.auditing import declared
-    from refvae.conformance.report import VaeReport, cannot_tell
+    from refvae.judging.report import VaeReport, cannot_tell
 
     if not Path(args.script).is_file():
         raise InputError(f"{args.script} is not a file")
-    meant = declared(args.beta, args.decoder_variance, args.estimator)
+    meant = declared(args.beta, args.decoder_variance, args.estimator, args.strict)
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "report.json")
-        request = json.dumps({"result": str(result), "declared": meant, "strict": args.strict})
+        request = json.dumps({"result": str(result), "declared": vars(meant)})
         command = [sys.executable, "-u", "-P", "-m", "refvae.cli.audited", request, args.script, *args.arguments]
         process = subprocess.Popen(command, stdout=sys.__stderr__, start_new_session=True)
         try:
@@ -44,6 +42,6 @@ def run(args: Namespace) -> int:
         elif status:
             raise InputError(f"{args.script} stopped with status {status} before its first backward pass")
         else:
-            report = cannot_tell(NO_BACKWARD)
+            report = cannot_tell("no-backward")
     show(args, vars(report), str(report))
     return STATUS[report.verdict]

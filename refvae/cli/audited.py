@@ -18,11 +18,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 from unittest.mock import patch
 
+from refvae.auditing import judge_recording
 from refvae.cli.output import BAD_INPUT, say
 from refvae.cli.processes import kill_all
-from refvae.conformance.audit.balance.balance import Declared
-from refvae.conformance.audit.judge import judge
-from refvae.conformance.audit.step.graph import Recording
+from refvae.judging.measurements import Declared
+from refvae.recording.graph import Recording
 
 OTHER_FRAMEWORKS = ("jax", "tensorflow")
 
@@ -39,7 +39,7 @@ def _end(leader: int) -> NoReturn:
 
 def _finish(request: dict[str, Any], recording: Recording) -> NoReturn:
     try:
-        report = judge(recording, Declared(*request["declared"]), request["strict"])
+        report = judge_recording(recording, Declared(**request["declared"]))
         draft = Path(f"{request['result']}.{os.getpid()}")
         draft.write_text(json.dumps(vars(report)), "utf-8")
         draft.replace(request["result"])
@@ -50,7 +50,7 @@ def _finish(request: dict[str, Any], recording: Recording) -> NoReturn:
 
 
 def _watching(request: dict[str, Any]) -> AbstractContextManager[Any]:
-    from refvae.adapters.torch_step.watch import watching
+    from refvae.recording.torch.watch import watching
 
     return watching(partial(_finish, request))
 

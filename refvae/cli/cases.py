@@ -7,7 +7,7 @@ from typing import Any
 
 from refvae.cli.options import MODELLING, add_model_options, model_from, refuse_unused
 from refvae.cli.output import require_free, show
-from refvae.conformance.vectors import make_cases
+from refvae.measuring.port.vectors import make_cases
 from refvae.support.files import atomic_write
 
 CASE_OPTIONS = ("data_dim", *MODELLING)
@@ -32,7 +32,7 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     if args.schema:
         refuse_unused(args, [*CASE_OPTIONS, "out"], "--schema prints the one schema of all cases")
-        print(resources.files("refvae.conformance").joinpath("cases.schema.json").read_text("utf-8"), end="")
+        print(resources.files("refvae.measuring.port").joinpath("cases.schema.json").read_text("utf-8"), end="")
         return 0
     cases = cases_from(args)
     text = json.dumps(cases, allow_nan=False)

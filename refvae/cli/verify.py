@@ -9,9 +9,9 @@ from refvae.cli.cases import CASE_OPTIONS, add_case_options, cases_from
 from refvae.cli.options import refuse_unused
 from refvae.cli.output import STATUS, show
 from refvae.cli.processes import output_of
-from refvae.conformance.results import verify_results
 from refvae.errors import InputError
 from refvae.support.inputs import positive
+from refvae.verifying import verify_results
 
 MOST_BYTES = 200_000_000
 TIMEOUT = 60.0  # seconds

@@ -11,12 +11,12 @@ import numpy as np
 
 from refvae.checks.piece import check_piece
 from refvae.checks.report import Report
-from refvae.conformance.verify import verify
 from refvae.distributions import Density, Family
 from refvae.errors import InputError
 from refvae.lessons.marking import TOY, Unmarkable, as_answer, is_close, marker, toy
 from refvae.procedure.mlp import mlp_vae
 from refvae.procedure.oracle import oracle
+from refvae.verifying import verify
 
 AS_ASKED = {"objective": "elbo", "reduction": "mean", "kl": "analytic", "scale": "log-variance", "weights": "(out, in)"}
 STEPS = 20

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 import refvae
-from refvae.conformance.design import ordinary_case
-from tests.conformance.formulas import random_vae, untruths
-from tests.conformance.suspects import FAULTS, random_pair, random_suspect
+from refvae.measuring.port.cases import ordinary_case
+from tests.measuring.port.formulas import random_vae, untruths
+from tests.measuring.port.suspects import FAULTS, random_pair, random_suspect
 
 EACH, PAIRS, UNLISTED, RIGHT, CHANGED = 8, 100, 40, 1000, 400
 ALIASES = {"variance-as-scale": "kl-sigma-for-variance", "kl-sigma-for-variance": "variance-as-scale"}

@@ -14,7 +14,7 @@ from scipy.stats import norm
 import refvae
 from refvae.conformance.reference.kls import kl_variations
 from refvae.conformance.reference.objective import Case, Objective
-from refvae.conformance.reference.samples import sample_variations
+from refvae.measuring.port.cases import sample_variations
 from refvae.conformance.reference.variation import Hypothesis
 from refvae.plots import BLUE, GREY, ORANGE, STYLE, slide
 from refvae.training.optimizers import Adam

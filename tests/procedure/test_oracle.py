@@ -19,7 +19,7 @@ both = pytest.mark.parametrize("train", [refvae.oracle, refvae.ascend])
 @pytest.mark.parametrize(("estimator", "likelihood"), [("pathwise", "bernoulli"), ("analytic-kl", "gaussian")])
 def test_it_agrees_with_a_pytorch_loop(estimator, likelihood):
     torch = pytest.importorskip("torch")
-    from tests.conformance.suspects import Suspect
+    from tests.measuring.port.suspects import Suspect
 
     model, eta, data, _ = problem(rows=9, data_dim=7, latent_dim=3, hidden=(5,), likelihood=likelihood, spread=0.1)
     trace = refvae.oracle(model, data, eta, np.linspace(0.004, 0.001, 300), estimator=estimator)

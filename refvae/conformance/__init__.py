@@ -1,1 +1,0 @@
-"""Checking someone else's VAE against the reference, and naming the mistake."""

@@ -1,1 +1,0 @@
-"""Judging a recorded training step, whatever framework ran it. `judge.py` is the place to start reading."""

@@ -1,1 +1,0 @@
-"""The part `balance`: how the likelihood and the KL are joined."""

@@ -1,1 +1,0 @@
-"""A recorded step: its nodes, running a part of it again, and taking its loss apart into terms."""

@@ -1,0 +1,50 @@
+"""What counts as proof. Every check's verdicts come through here, and nothing here knows what a VAE is.
+
+A description of the code, right or wrong, counts only if the numbers that it predicts are the code's. A law counts as
+broken only at a point where the code misses it by far more than rounding.
+"""
+
+from collections.abc import Iterable
+
+from refvae.judging.catalogue import FAULTS, UNLISTED
+from refvae.judging.measurements import Comparison, Gap, Proof
+from refvae.judging.statements import Doubt, Fault, Statements
+
+CLEAR_MISS = 3.0  # in units of the slack, which is itself several times the worst honest rounding
+MOST_SHOWN = 4
+
+
+def holds(proof: Iterable[Comparison]) -> bool:
+    return all(comparison.miss <= 1 for comparison in proof)
+
+
+def is_broken(comparison: Comparison) -> bool:
+    return comparison.miss > CLEAR_MISS
+
+
+def in_words(comparison: Comparison) -> str:
+    """As in "encoder.mean.bias[2] is 0.31 for 0.3"."""
+    index = str(list(comparison.index)) if comparison.index else ""
+    return f"{comparison.quantity}{index} is {comparison.found:.9g} for {comparison.expected:.9g}"
+
+
+def doubt_of(gap: Gap) -> Doubt:
+    return Doubt(*gap)
+
+
+def if_rebuilt(proof: Proof, statements: Statements) -> Statements:
+    """The statements that rest on a description, if its proof holds and is not empty. Otherwise, a doubt."""
+    if proof and holds(proof):
+        yield from statements
+    else:
+        worst = max(proof, key=lambda comparison: comparison.miss, default=None)
+        yield Doubt("not-rebuilt", in_words(worst) if worst else "nothing was compared")
+
+
+def counterexample(comparisons: Proof) -> Statements:
+    """A fault without a name, if one of these misses clearly. Otherwise, a doubt."""
+    broken = [in_words(comparison) for comparison in comparisons if is_broken(comparison)]
+    if broken:
+        yield Fault(UNLISTED, "\n  ".join([FAULTS[UNLISTED].text, *broken[:MOST_SHOWN]]))
+    else:
+        yield from if_rebuilt(comparisons, iter(()))

@@ -1,0 +1,1 @@
+"""Measuring a port of the reference, from its value and its gradients on designed cases."""

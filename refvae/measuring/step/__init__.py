@@ -1,0 +1,1 @@
+"""Measuring a recorded step. `measure.py` is the place to start."""

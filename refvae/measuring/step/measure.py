@@ -1,0 +1,253 @@
+"""Measuring a recorded step: guess the terms' roles, and measure each part under each reading of them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from refvae.judging.measurements import Balance, FurtherTerm, Gap, Kl, Likelihood, Measurements, Sample
+from refvae.measuring.gaps import Unmeasurable, attempt
+from refvae.measuring.step import linear
+from refvae.measuring.step.gradients import own_flow
+from refvae.measuring.step.kl import FoundKl, measure_kl
+from refvae.measuring.step.likelihood import Scored
+from refvae.measuring.step.likelihoods import Option, likelihood_readings
+from refvae.measuring.step.no_noise import measure_missing_sample
+from refvae.measuring.step.not_finite import find_not_finite
+from refvae.measuring.step.pool import LogWeights, encoder_gradient, measure_pool
+from refvae.measuring.step.roles import Group, Roles, groups_of, roles_of
+from refvae.measuring.step.rows import is_affordable
+from refvae.measuring.step.sample import measure_sample
+from refvae.measuring.step.sampler import Sampler
+from refvae.measuring.step.step import Step
+from refvae.measuring.step.terms import Term, WeightedSum, place_of
+from refvae.measuring.step.weights import Posterior, common, distinct, sum_at_the_batch
+from refvae.recording.graph import Kind, Recording, following, history, learned_inputs, since_layers
+
+
+class Latents(NamedTuple):
+    """A group of latents, and what was measured of it."""
+
+    sampler: Sampler
+    terms: list[Term]
+    sample: Sample | Gap
+    kl: FoundKl | Gap
+
+
+def _refuse_a_flow(roles: Roles, step: Step) -> None:
+    """In a flow, z is changed on its way to the decoder by something that a term without data reads too."""
+    without_data = [term.node for term in (*roles.latent, *roles.rest) if not step.reads[term.node].scored]
+    read = set(step.outputs(without_data)) - step.heads - step.zs
+    unlayered = following(step.zs, [node for node in step.nodes if not node.is_source and node not in step.zs])
+    changes_z = learned_inputs(unlayered.intersection(history(*step.layers)), held=step.zs)
+    if not read.isdisjoint(changes_z):
+        raise Unmeasurable("flow")
+
+
+def _refuse_a_hidden_kl(sampler: Sampler, roles: Roles) -> None:
+    """A KL that is not among the terms, or lacks its prior, is missing only if nothing else could stand for it."""
+    step = sampler.step
+    if step.recording.is_partial:
+        raise Unmeasurable("kl-elsewhere", "a second backward pass, for which this one keeps its graph,")
+    for decision in step.recording.decisions:
+        tests_a_total = any(node.live and node.floating and node.size == 1 for node in since_layers([decision]))
+        if (
+            tests_a_total
+            and not set(learned_inputs([decision])).isdisjoint(sampler.heads)
+            and not set(learned_inputs([decision])) & set(step.outputs(term.node for term in roles.scoring))
+        ):
+            raise Unmeasurable("kl-elsewhere", "a number that Python code tested, as free bits do,", decision.place)
+    scored = step.outputs(term.node for term in roles.scoring)
+    after_heads = following(sampler.heads, step.nodes) - following(scored, step.nodes)
+    for term in roles.rest:
+        if not step.reads[term.node].scored and not after_heads.isdisjoint(step.outputs([term.node])):
+            raise Unmeasurable("kl-elsewhere", "a term that passes through another network", term.node.place)
+
+
+def _kl_of(
+    group: Group, sampler: Sampler, sample: Sample | Gap, roles: Roles, loss: WeightedSum, expected: float | None
+) -> FoundKl:
+    step = loss.step
+    if isinstance(sample, Gap):
+        raise Unmeasurable("no-sample")
+    if roles.entangled:
+        raise Unmeasurable("not-a-bound", place=place_of(roles.entangled))
+    _refuse_a_flow(roles, step)
+    if not group.terms:
+        _refuse_a_hidden_kl(sampler, roles)
+        raise Unmeasurable("no-kl")
+    found = measure_kl(sampler, group.terms, loss, sample.link, expected)
+    if found.kl.formula and "μ²" not in found.kl.formula.coefficients:
+        _refuse_a_hidden_kl(sampler, roles)
+    beside_heads = step.outputs(
+        term.node for term in roles.rest if not step.decoded(term.node) and not step.reads[term.node].data
+    )
+    if sample.link == "fixed" and any(node.kind is Kind.LAYER for node in beside_heads):
+        raise Unmeasurable("kl-elsewhere", "a further term, which may read another σ,")
+    for wrapper in dict.fromkeys(wrapper for term in found.terms for wrapper in term.wrappers if wrapper.is_pool):
+        form = encoder_gradient(LogWeights(wrapper, step), found.kl.form, sampler)
+        found = found._replace(kl=replace(found.kl, form=form))
+    return found
+
+
+def _latents(roles: Roles, loss: WeightedSum, expected: float | None) -> list[Latents]:
+    step = loss.step
+    outputs = [
+        node
+        for node in step.outputs(term.node for term in (*roles.scoring, *roles.entangled))
+        if node not in step.heads
+    ]
+    measured = []
+    for group in groups_of(step.latents, roles.latent, step):
+        sampler = Sampler(group.latents, step)
+        sample = attempt(measure_sample, sampler, outputs, own_flow(loss.terms))
+        if isinstance(sample, Sample) and roles.entangled and 0 in sample.gradient.shares.values():
+            sample = Gap("not-a-bound")  # a score-function estimator detaches z on purpose
+        kl = attempt(_kl_of, group, sampler, sample, roles, loss, expected)
+        measured.append(Latents(sampler, group.terms, sample, kl))
+    return measured
+
+
+def _posteriors(latents: list[Latents], scored: list[Scored]) -> list[Posterior]:
+    count = sum(float(np.sum(1 / each.sampler.draws_each)) for each in latents)
+    posteriors = []
+    for sampler, _, _, kl in latents:
+        weight, terms = (kl.weight, kl.terms) if isinstance(kl, FoundKl) else (np.zeros(len(sampler.owner)), [])
+        for indices in sampler.posteriors:
+            fed = [each for each in scored if any(sampler.zs[index] in each.piece.latents for index in indices)]
+            posteriors.append(Posterior(sampler, indices, weight, terms, fed or scored, count))
+    return posteriors
+
+
+def _raw_weights(latents: list[Latents], reading: list[Option]) -> str:
+    """For a balance that cannot be judged: how the KL stands to the terms that score the data."""
+    kl = next((common(np.abs(each.kl.weight)) for each in latents if isinstance(each.kl, FoundKl)), None)
+    term = next((common(np.abs(option.piece.terms[0].weight)) for option in reading), None)
+    return (
+        f". As measured, the KL has {kl / term:.6g} times the weight of each entry of the data's term"
+        if kl and term
+        else ""
+    )
+
+
+def _balance(latents: list[Latents], reading: list[Option], loss: WeightedSum) -> Balance:
+    scored = [option.found for option in reading if isinstance(option.found, Scored) and option.found.weight.any()]
+    is_kl_known = all(isinstance(each.kl, FoundKl) or each.kl.reason == "no-kl" for each in latents)
+    if (
+        not (latents and is_kl_known and scored and all(isinstance(option.found, Scored) for option in reading))
+        or loss.step.other_latents
+    ):
+        raise Unmeasurable("needs-both", _raw_weights(latents, reading))
+    posteriors = _posteriors(latents, scored)
+    kl_terms = [term for posterior in posteriors for term in posterior.kl_terms]
+    likelihood_terms = [term for each in scored for term in each.piece.all_terms]
+    pools = []
+    for wrapper in dict.fromkeys(
+        wrapper for term in (*likelihood_terms, *kl_terms) for wrapper in term.wrappers if wrapper.is_pool
+    ):
+        inside = [
+            each
+            for each in posteriors
+            if any(wrapper in term.wrappers for one in each.scored for term in one.piece.terms)
+        ]
+        pools.append(measure_pool(LogWeights(wrapper, loss.step), (inside or posteriors)[0]))
+    if (
+        len(
+            {
+                replace(
+                    pool, proof=(), constant=0, temperature=round(pool.temperature, 6), underflows_at=None, place=None
+                )
+                for pool in pools
+            }
+        )
+        > 1
+    ):
+        raise Unmeasurable("not-a-bound")
+    pool = (
+        replace(pools[0], constant=sum(each.constant for each in pools), proof=sum((each.proof for each in pools), ()))
+        if pools
+        else None
+    )
+
+    meeting = loss.meeting_place(likelihood_terms, kl_terms)
+    further = [term for term in loss.terms if term not in kl_terms and term not in likelihood_terms]
+    of_parts = [
+        *(each.kl.terms for each in latents if isinstance(each.kl, FoundKl)),
+        *(each.piece.all_terms for each in scored),
+        further,
+    ]
+    of_each_piece = {frozenset(id(each) for each in posterior.scored): posterior.rows for posterior in posteriors}
+    kl_size = sum(float(np.abs(each.kl.weight).sum()) for each in latents if isinstance(each.kl, FoundKl))
+    return Balance(
+        distinct([weighing for posterior in posteriors for weighing in posterior.weighings()]),
+        (sum_at_the_batch(loss),),
+        meeting.place if meeting else place_of(likelihood_terms),
+        pool,
+        row_counts=(posteriors[0].rows, sum(of_each_piece.values())),
+        constant=sum(loss.constants.values()) - sum(map(loss.constant_of, of_parts)),
+        slack=2e-3 * kl_size + 1e-4 * sum(abs(linear.total_of(each.weight, each.piece.first)) for each in scored),
+    )
+
+
+def _further(loss: WeightedSum, judged: list[Term]) -> tuple[FurtherTerm, ...]:
+    """One for each line of the user's code."""
+    further: dict[object, FurtherTerm] = {}
+    for term in loss.terms:
+        if term not in judged and term.weight.any():
+            place = (term.statement or term.node).place
+            trains = loss.is_trained(term) or further.get(place and place[:2], FurtherTerm(None, False)).trains
+            further[place and place[:2]] = FurtherTerm(place, trains)
+    return tuple(further.values())
+
+
+def _unmeasured(step: Step, gap: Gap) -> Measurements:
+    return Measurements((gap,), (gap,), (gap,), gap, is_evaluation=step.is_evaluation)
+
+
+def measure(recording: Recording, beta: float) -> Iterator[Measurements]:
+    """One set of measurements for each reading of the terms. β only helps to word a slip."""
+    if not recording.loss.live:
+        raise Unmeasurable("no-parameters")
+    step = Step(recording)
+    if not np.isfinite(step.replay.recorded(step.loss)).all():
+        yield replace(_unmeasured(step, Gap("not-finite")), not_finite=find_not_finite(step))
+        return
+    loss = WeightedSum(step)
+    roles = roles_of(loss.terms, step)
+    missing = None if step.latents or step.other_latents else measure_missing_sample(roles, step)
+    if missing:
+        roles = roles._replace(latent=missing[1], rest=[term for term in roles.rest if term not in missing[1]])
+    elif not (step.latents or step.other_latents):
+        raise Unmeasurable("no-vae")
+
+    readings = attempt(lambda: list(likelihood_readings(roles, loss)))
+    likeliest = [] if isinstance(readings, Gap) else [option.measured for option in readings[0]]
+    units = [each.weight for each in likeliest if isinstance(each, Likelihood) and each.name and not each.scale]
+    latents = _latents(roles, loss, units[0] * (beta or 1) if units else None)
+    samples = [each.sample for each in latents] + ([missing[0]] if missing else [])
+    kls: list[Kl | Gap] = [each.kl.kl if isinstance(each.kl, FoundKl) else each.kl for each in latents]
+    if missing or step.other_latents:
+        samples += [Gap("not-gaussian", place=other.place) for other in step.other_latents[:1]]
+        kls.append(Gap("no-sample"))
+    of_latents = [term for each in latents for term in (each.kl.terms if isinstance(each.kl, FoundKl) else each.terms)]
+    of_latents += roles.entangled + (roles.latent if missing else [])
+
+    for reading in [[]] if isinstance(readings, Gap) else readings:
+        likelihoods = [readings] if isinstance(readings, Gap) else [option.measured for option in reading]
+        pieces = [option.found.piece if isinstance(option.found, Scored) else option.piece for option in reading]
+        judged = [
+            *of_latents,
+            *(term for piece in pieces for term in piece.all_terms),
+            *([] if reading else roles.scoring),
+        ]
+        yield Measurements(
+            tuple(samples),
+            tuple(kls),
+            tuple(likelihoods),
+            attempt(_balance, latents, reading, loss),
+            _further(loss, judged),
+            is_evaluation=step.is_evaluation,
+            is_lowered=recording.is_lowered,
+            unseen=("noise-reused", *(() if all(map(is_affordable, pieces)) else ("rows-mixed",))),
+        )

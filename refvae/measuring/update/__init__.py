@@ -1,0 +1,1 @@
+"""Measuring an optimizer, from the points that it goes through."""
