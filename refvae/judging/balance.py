@@ -64,7 +64,8 @@ class Scales:
 
         In `-0.5 * beta * total` Python has folded the formula's ½ into the user's β, so each counts twice too.
         """
-        numbers = (*self.weighing.written, math.prod(self.weighing.written))
+        written = self.weighing.written
+        numbers = [*written, math.prod(written)] if written else []
         factors = [factor for number in numbers for factor in (number, 2 * number) if not close(factor, 1)]
         return [] if any(close(factor, ratio) for factor in factors) else [each for each in factors if each != 0.5]
 

@@ -118,7 +118,8 @@ def judge_reading(measured: Measurements, declared: Declared) -> VaeReport:
     said = dict(zip(PARTS, statements, strict=True))
     if measured.not_finite:
         said["balance"].append(_not_finite(measured.not_finite))
-    if measured.port or _is_right(said):
+    has_open_scale = any(each.scale for each in measured.likelihoods if isinstance(each, Likelihood))
+    if _is_right(said) or (measured.port and not (has_open_scale and only(Fault, said["balance"]))):
         said["balance"] += _judge_constants(measured, declared)
     said["balance"] += _remarks(measured)
     if measured.port:

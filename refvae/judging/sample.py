@@ -18,7 +18,7 @@ def _law_fault(noise: Noise) -> Fault | None:
         "scaled normal": ("noise-scaled", f"the noise has a standard deviation of {noise.sd:.3g}, not 1"),
         "uniform": ("noise-uniform", f"the noise is uniform on {span}, and has to be normal: `randn`, not `rand`"),
         "other": (
-            "noise-not-normal",
+            UNLISTED,
             f"the noise is not standard normal: it lies in {span}, with mean {noise.mean:.2f} and sd {noise.sd:.2f}",
         ),
     }
@@ -36,7 +36,7 @@ def judge_noise(noise: Noise) -> Statements:
     if noise.is_reused:
         yield Fault("noise-reused", place=noise.place)
     for neighbours, correlation in noise.correlations.items() if noise.law == "normal" else ():
-        yield Fault("noise-not-normal", f"the noise of neighbouring {neighbours} has correlation {correlation:.2f}")
+        yield Fault(UNLISTED, f"the noise of neighbouring {neighbours} has correlation {correlation:.2f}")
 
 
 def _judge_heads(sample: Sample) -> Statements:

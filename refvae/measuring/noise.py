@@ -58,11 +58,13 @@ def _without_repeated_steps(eps: Array) -> Array:
 
 def measure_noise(eps: Array, rounding: float = 0.0) -> Noise:
     """Of the noise (steps, rows, latents) of some steps. Copies are counted, and then only one of each is tested."""
+    if np.ptp(eps) <= rounding:
+        return law_of(eps.ravel(), rounding)
     distinct = _without_repeated_steps(eps)
     for axis in (1, 2):
         if np.ptp(distinct, axis=axis).max() <= rounding:
             distinct = distinct.take([0], axis)
-    noise = law_of(eps.ravel() if np.ptp(eps) <= rounding else distinct.ravel(), rounding)
+    noise = law_of(distinct.ravel())
     correlations = {}
     for axis, neighbours in enumerate(("steps", "rows", "latents")):
         products = np.delete(distinct, 0, axis) * np.delete(distinct, -1, axis)  # of each entry and the next
@@ -71,6 +73,6 @@ def measure_noise(eps: Array, rounding: float = 0.0) -> Noise:
     return noise._replace(
         numbers=distinct[0].size if distinct[0].size < eps[0].size else 0,
         latents=eps[0].size,
-        is_reused=len(distinct) < len(eps) and noise.law != "constant",
+        is_reused=len(distinct) < len(eps),
         correlations=correlations,
     )

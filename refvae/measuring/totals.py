@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from refvae.judging.measurements import Comparison, Proof
+from refvae.judging.proofs import CLEAR_MISS
 from refvae.layout import Array
 from refvae.recording.replay import NotReplayable
 from refvae.special import log_sum_exp, sigmoid, softplus
@@ -273,7 +274,7 @@ def varying_total(domain: Domain, table: Table) -> Comparison | None:
     """Two log totals of one cell, if those of most cells clearly differ at every factor; or else None."""
     fitted = table.first(FITTED)
     least = np.fmin.reduce([_misses(fitted, factor) for factor in (*USUAL_FACTORS, *OTHER_FACTORS)])
-    if not np.nanmedian(least) > 4:
+    if not np.nanmedian(least) > CLEAR_MISS:
         return None
     factors = [factor for factor in USUAL_FACTORS if is_settled(table, factor)]
     factor = min(factors[:2], key=lambda factor: np.nanmean(np.abs(fitted.masses(factor)[0])))

@@ -211,3 +211,40 @@ def test_a_mask_made_by_counting():
         return plain(tree, x * (jnp.arange(x.shape[1]) < 5), key)
 
     assert refvae.audit(loss, TREE, X, KEY).verdict == "pass"
+
+
+def without_jit(tree, x, key, kl):
+    with jax.disable_jit():
+        return plain(tree, x, key, kl)
+
+
+def on_devices(tree, x, key, kl):
+    def of_a_shard(x):
+        return jax.lax.pmean(plain(tree, x, key, kl), "devices")
+
+    return jax.pmap(of_a_shard, "devices")(x[None])[0]
+
+
+def sharded(tree, x, key, kl):
+    mesh, spec = jax.sharding.Mesh(jax.devices()[:1], ("rows",)), jax.sharding.PartitionSpec
+
+    def of_a_shard(tree, x, key):
+        return jax.lax.psum(plain(tree, x, key, kl), "rows")
+
+    return jax.shard_map(of_a_shard, mesh=mesh, in_specs=(spec(), spec("rows"), spec()), out_specs=spec())(tree, x, key)
+
+
+def with_one_channel(tree, x, key, kl):
+    m, v = dense(tree["mean"], x), dense(tree["scale"], x)
+    hidden = dense(tree["out"], draw(m, v, key))[..., None]
+    kernel, bias = tree["out"]["w"][:, :1, None], tree["out"]["b"][:1]
+    logits = jax.lax.conv_general_dilated(hidden, kernel, (1,), "SAME", dimension_numbers=("NWC", "WIO", "NWC")) + bias
+    return bce(logits, x[..., None]) + kl(m, v)
+
+
+@pytest.mark.parametrize("loss", [without_jit, on_devices, sharded, with_one_channel])
+def test_other_ways_to_run_a_step(loss):
+    report = refvae.audit(partial(loss, kl=right_kl), TREE, X, KEY)
+    assert report.verdict == "pass", str(report)
+    with jax.disable_jit():
+        assert refvae.audit(partial(loss, kl=slipped_kl), TREE, X, KEY).causes == ["kl-formula"]

@@ -298,7 +298,7 @@ def test_a_hand_written_backward_pass_is_the_one_that_is_checked():
     assert not fused().limits
     assert_fails(fused(half=1), "kl", "gradient-mismatch")
     assert_fails(fused(row=slice(1)), "sample", "gradient-mismatch")
-    assert "log-variance of 21" in fused(bound=20).limits["gradient-mismatch"]
+    assert "log_var = 21" in fused(bound=20).limits["gradient-mismatch"]
 
 
 @pytest.mark.parametrize("factor", [1, 2])
@@ -322,7 +322,7 @@ def test_a_function_that_leaves_pytorch_is_unchecked():
         def forward(context, m, v):
             return torch.tensor((m.detach().numpy() ** 2).sum())
 
-    assert_unchecked(audit(kl=lambda m, v, z: InNumpy.apply(m, v)), "kl", "balance")
+    assert_unchecked(audit(kl=lambda m, v, z: InNumpy.apply(m, v)), kl="not-replayable", balance="needs-both")
 
 
 def test_a_hook_that_changes_the_gradient_is_not_overlooked():
@@ -369,7 +369,7 @@ def test_a_whole_training_step_is_ended_at_its_backward_pass():
 def test_a_first_backward_pass_that_keeps_its_graph_proves_no_missing_kl():
     net, x = net_and_data()
     report = refvae.audit(lambda: bce(net.decode(draw(*net.encode(x))), x).backward(retain_graph=True))
-    assert_unchecked(report, "kl", "balance")
+    assert_unchecked(report, kl="kl-elsewhere", balance="needs-both")
 
 
 def test_the_users_own_exception_reaches_them():
@@ -385,8 +385,7 @@ def test_the_users_own_exception_reaches_them():
         (lambda net, x: bce(net.decode(m := net.encode(x)[0]), x) + m.pow(2).sum(), "does not look like a VAE"),
         (lambda net, x: F.cross_entropy(F.dropout(net.enc(x)), torch.zeros(ROWS).long()), "does not look like a VAE"),
         (lambda net, x: D.Normal(0, 1).log_prob(net.decode(torch.randn(ROWS, LATENTS))).sum(), "does not look like"),
-        (lambda net, x: x.sum(), "no gradient"),
-        (torch.no_grad()(partial(plain, right_kl)), "no gradient"),
+        (lambda net, x: x.sum(), "no layer and on no parameter"),
     ],
 )
 def test_a_loss_that_is_no_vae(loss, reason):
@@ -430,3 +429,78 @@ def test_noise_that_asks_for_its_gradient_is_no_weight():
 def test_a_sparse_matrix_before_the_heads():
     neighbours = (torch.eye(ROWS) + torch.eye(ROWS).roll(1, 0)).to_sparse()
     assert audit(heads=lambda m, v: (neighbours @ m, neighbours @ v)).parts["sample"] == "pass"
+
+
+def test_lazy_layers():
+    net, x = net_and_data()
+    net.enc, net.out = nn.LazyLinear(HIDDEN), nn.LazyLinear(PIXELS)
+    assert_passes(refvae.audit(plain, right_kl, net, x))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+def test_nested_tensors_in_the_encoder(layout):
+    (net, x), embed = net_and_data(), nn.Linear(4, HIDDEN)
+    sequences = torch.nested.nested_tensor([torch.randn(2 + row % 3, 4) for row in range(ROWS)], layout=layout)
+
+    def loss(kl):
+        hidden = net.enc(x) + embed(sequences).relu().to_padded_tensor(0.0).sum(1)
+        m, v = net.mean(hidden), net.scale(hidden)
+        return bce(net.decode(draw(m, v)), x) + kl(m, v).sum()
+
+    assert_passes(refvae.audit(loss, right_kl))
+    assert_fails(refvae.audit(loss, slipped_kl), "kl", "kl-formula")
+
+
+def test_another_dispatch_mode_inside_the_step():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    class Whole(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.x = net_and_data()
+
+        def forward(self):
+            return plain(right_kl, self.net, self.x)
+
+    def loss(whole):
+        with FlopCounterMode(display=False):
+            return whole()
+
+    assert_passes(refvae.audit(loss, Whole()))
+
+
+def test_a_fully_sharded_model():
+    from torch.distributed.fsdp import fully_shard
+
+    net, x = net_and_data()
+    net.forward = partial(plain, net=net, x=x)
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        fully_shard(net, mesh=torch.distributed.init_device_mesh("cpu", (1,)))
+        assert_passes(refvae.audit(net, right_kl))
+        assert_fails(refvae.audit(net, slipped_kl), "kl", "kl-formula")
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize(("kl", "causes"), [(right_kl, []), (lambda m, v: right_kl(m, v).detach(), ["kl-detached"])])
+def test_a_functional_gradient_in_detached_parameters(kl, causes):
+    net, x = net_and_data()
+    net.forward = lambda: plain(kl, net, x)
+    parameters = {name: each.detach() for name, each in net.named_parameters()}
+    report = refvae.audit(torch.func.grad(lambda own: torch.func.functional_call(net, own, ())), parameters)
+    assert (report.verdict, report.causes) == ("fail" if causes else "pass", causes), str(report)
+    assert "mode" not in report.conventions
+    assert not any(each.requires_grad for each in parameters.values())
+
+
+def test_a_large_output_that_was_not_kept_is_computed_again():
+    x, heads, out = torch.rand(70, 1000).round(), nn.Linear(1000, 2 * LATENTS), nn.Linear(LATENTS, 1000)
+
+    def loss():
+        m, v = heads(x).chunk(2, 1)
+        return F.binary_cross_entropy(out(draw(m, v)).sigmoid_(), x, reduction="sum") + right_kl(m, v).sum()
+
+    assert_passes(refvae.audit(loss))
+    assert_passes(refvae.audit(torch.no_grad()(loss)))

@@ -9,7 +9,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from refvae.judging.measurements import Comparison, Data, Edge, Gap, Gradient, Likelihood, Measurements, Sample, Sizes
+from refvae.judging.measurements import (
+    Comparison,
+    Data,
+    Edge,
+    Gap,
+    Gradient,
+    Likelihood,
+    Measurements,
+    Port,
+    Sample,
+    Sizes,
+)
 from refvae.layout import Array, Arrays, Block
 from refvae.measuring.gaps import Unmeasurable
 from refvae.measuring.noise import measure_noise
@@ -111,7 +122,7 @@ def _seen_in_the_outputs(likelihood: Likelihood | Gap, case: Case, edges: tuple[
         return replace(likelihood, data=data, mean_range=(0.5, 1.0) if name == "logits" else (0.0, np.inf))
     if name == "logits" and are_many and 0 < output.min() < output.max() <= 1:
         return replace(likelihood, data=data, mean_range=(0.5, float(sigmoid(np.ones(1))[0])))
-    if are_many and output.min() > 0 and (name == "logits" or np.mean(case.x < 0) >= 0.1):
+    if are_many and output.min() > 0 and (name == "logits" or (output.max() > 1 and np.mean(case.x < 0) >= 0.1)):
         return Gap("all-positive", name)
     return replace(likelihood, edges=edges)
 
@@ -144,7 +155,9 @@ def measure_arrays(
     )
     measured, (spelling, is_exact) = measure_port(evidence, sizes=sizes)
     sample = _seen_in_the_heads(measured.samples[0], evidence, spelling)
-    if not is_exact and not (isinstance(sample, Sample) and not sample.is_decoded):
+    if isinstance(sample, Sample) and not sample.is_decoded:  # then z's gradient cannot be told from μ's
+        measured = replace(measured, kls=(Gap("no-sample"),), balance=Gap("needs-both"), port=Port({}))
+    elif not is_exact:
         if is_coarse:
             raise Unmeasurable("coarse")
         _refuse_what_one_step_cannot_tell(measured, evidence, spelling)

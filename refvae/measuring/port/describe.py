@@ -25,12 +25,14 @@ from refvae.judging.measurements import (
     Weighing,
 )
 from refvae.judging.port import FORMS
+from refvae.judging.sizes import close, explain
 from refvae.layout import Array
 from refvae.measuring.port.evidence import VALUE, Evidence
 from refvae.measuring.port.spelling import SHARED_NOISE, UNIFORM_NOISE, Spelling
 from refvae.networks import ACTIVATIONS
 from refvae.procedure.model import Model
 
+USUAL_BATCH_SIZES = (16, 32, 64, 100, 128, 256, 512)
 NAMES = {"mean": "μ", "log_var": "σ"}
 FOR_THE_ROOT_OF_SIGMA = Formula({"μ²": 0.5, "σ": 0.5, "log σ": -0.5}, RIGHT_CONSTANT)
 
@@ -161,6 +163,16 @@ def _pool(spelling: Spelling, evidence: Evidence, proof: Proof) -> Pool | None:
     )
 
 
+def _fixed_batch_size(spelling: Spelling, evidence: Evidence, sizes: Sizes) -> int | None:
+    """A usual batch size that the code may divide one term by, while it was given another."""
+    ratio = spelling.weight / evidence.beta if evidence.beta else 0
+    if ratio <= 0 or evidence.is_one_step or close(ratio, 1) or explain(ratio, 0, sizes):
+        return None
+    return next(
+        (size for size in USUAL_BATCH_SIZES if close(sizes.rows / ratio, size) or close(sizes.rows * ratio, size)), None
+    )
+
+
 def describe(spelling: Spelling, evidence: Evidence, proof: Proof, sizes: Sizes | None = None) -> Measurements:
     model = evidence.model
     case = evidence.cases[0]
@@ -168,7 +180,10 @@ def describe(spelling: Spelling, evidence: Evidence, proof: Proof, sizes: Sizes 
     sizes = sizes or Sizes(len(case.x), draws, (model.data_dim,), (), (model.latent_dim,), ())
     weight = -spelling.factor / (sizes.rows * draws)
     likelihood = likelihood_of(spelling, evidence, proof, weight)
-    is_kl_absent = not evidence.wrong_blocks(replace(spelling, weight=0.0))
+    with_kl, without = (
+        max(each.miss for each in one) for one in (proof, evidence.proof(replace(spelling, weight=0.0)))
+    )
+    is_kl_absent = without <= (1 if spelling.weight == evidence.beta else max(5 * with_kl, 0.01))
     kl: Kl | Gap = kl_of(spelling, evidence, proof)
     if is_kl_absent:
         is_faint = bool(spelling.weight) and spelling.weight == evidence.beta
@@ -184,4 +199,6 @@ def describe(spelling: Spelling, evidence: Evidence, proof: Proof, sizes: Sizes 
         is_constant_proved=not evidence.is_one_step,
         gradient=Gradient({"every parameter": 1 / spelling.value_factor}),
     )
-    return Measurements((sample_of(spelling, evidence, proof),), (kl,), (likelihood,), balance)
+    fixed = _fixed_batch_size(spelling, evidence, sizes)
+    sample = sample_of(spelling, evidence, proof)
+    return Measurements((sample,), (kl,), (likelihood,), Gap("fixed-batch", str(fixed)) if fixed else balance)

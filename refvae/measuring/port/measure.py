@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from refvae.judging.links import LINK_POINTS, LINKS, link_of
 from refvae.judging.measurements import Edge, Gap, Kl, Likelihood, Measurements, Port, Sizes
 from refvae.layout import Arrays
 from refvae.measuring.port.cases import Case, without_networks
@@ -32,6 +33,9 @@ def mended(spelling: Spelling, evidence: Evidence) -> Spelling:
         "log_q",
     )
     right = replace(evidence.specified, factor=spelling.factor, **{name: getattr(spelling, name) for name in kept})
+    if spelling.kl_power != 1:  # the link that was meant is the KL's, if that is a usual one
+        sigma = LINKS[spelling.link].sigma(LINK_POINTS) ** (spelling.kl_power * (1 + spelling.is_squared))
+        right = replace(right, link=link_of(sigma) or spelling.link)
     is_a_choice = spelling.output in (("mean", "sigmoid"), ("mean", "tanh"))
     return replace(
         right, output=spelling.output if is_a_choice else None, cut_off="all" if evidence.is_one_step else None
@@ -78,9 +82,8 @@ class Departure:
         layers = [
             layer.blocks for network in (model.encoder, model.decoder) for layer in head_parameters(network).values()
         ]
-        reaches_a_whole_head = any(set(blocks) <= set(self.blocks) for blocks in layers) or self.heads - set(
-            sum(layers, [])
-        )
+        in_no_layer = self.heads.difference(*layers)
+        reaches_a_whole_head = in_no_layer or any(set(blocks) <= set(self.blocks) for blocks in layers)
         starts_inside_the_decoder = self.in_decoder and not self.outputs
         if (
             VALUE not in self.blocks
@@ -192,8 +195,11 @@ def measure_port(
     if run and VALUE in departure.when_cut:
         bare = _without_networks(evidence, run)
         without = Search(bare).run()
-        if without.is_exact and evidence.wrong_blocks(
-            without.spelling, View(Search(evidence).of_formula.cases, [VALUE])
+        is_of_one_block = without.spelling.formula and len(departure.blocks) <= 2  # a head's bias, and the value
+        if (
+            without.is_exact
+            and not is_of_one_block
+            and evidence.wrong_blocks(without.spelling, View(Search(evidence).of_formula.cases, [VALUE]))
         ):
             measured = describe(without.spelling, bare, bare.proof(without.spelling))
             port = Port(_habits(without.spelling, bare), networks=Gap("other-networks"))

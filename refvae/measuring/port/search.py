@@ -168,12 +168,13 @@ class Search:
         found, miss = self.fit(start, view, free)
         if miss <= 1 or miss * TOLERANCE[self.evidence.precision] > ROUGH:
             return found if miss <= 1 and found.factor else None
+        refined = []
         for change in small:
             name = next(iter(change))
-            refined, miss = self.fit(replace(found, **change), view, [*free, name])
-            if miss <= 1 and 0 < _number(refined, name) <= LARGEST[name]:
-                return refined
-        return None
+            spelling, miss = self.fit(replace(found, **change), view, [*free, name])
+            if miss <= 1 and 0 < _number(spelling, name) <= LARGEST[name]:
+                refined.append((miss, spelling))
+        return min(refined, key=lambda each: each[0])[1] if refined else None
 
     def _with_usual_factor(self, spelling: Spelling, view: View) -> Spelling:
         """With the factor that most entries have, so that a few wrong ones do not count."""
@@ -255,7 +256,10 @@ class Search:
         heads = self.model.posterior.heads(self.model.latent_dim)
         paths, of_kl = ([f"{path} {head}" for head in heads] for path in ("path", "kl"))
         if self.evidence.is_one_step:  # one value cannot give both a weight and a constant, so a gradient has to
-            changes, numbers = kl_changes(self.model)[:1], [[], ["constant"], [scale, "constant"], [*paths, *of_kl]]
+            changes, numbers = (
+                kl_changes(self.model)[:1],
+                [[], [scale], [*paths, *of_kl], ["constant"], [scale, "constant"]],
+            )
         else:
             changes, numbers = kl_changes(self.model), [[], [scale, "constant"], [scale, "constant", *paths, *of_kl]]
         if stage < len(numbers):
@@ -266,7 +270,7 @@ class Search:
                 is_cut_off_in_vain = (
                     spelling.estimator == "analytic-kl" and spelling.cut_off and not self.evidence.is_one_step
                 )
-                is_unweighable = self.evidence.is_one_step and spelling.estimator == "stl" and stage
+                is_unweighable = self.evidence.is_one_step and spelling.estimator == "stl" and scale in numbers[stage]
                 if not (is_cut_off_in_vain or is_unweighable):
                     yield spelling, numbers[stage]
         elif has_standard_kl(self.model) and not self.evidence.is_bound:
@@ -294,8 +298,8 @@ class Search:
 
     def kl(self, samples: list[Spelling]) -> Spelling | None:
         guards = [{"kl_guard": 1e-9, "kl_guard_power": power} for power in (2, 1)] * has_standard_kl(self.model)
-        for stage, sample in product(range(5), samples):
-            for trial, free in self._kl_trials(sample, stage) if stage < 4 + self.evidence.is_one_step else ():
+        for stage, sample in product(range(6 if self.evidence.is_one_step else 4), samples):
+            for trial, free in self._kl_trials(sample, stage):
                 small = [*guards * (trial.estimator == "analytic-kl"), *self._floors() * (not self.of_sample.cases)]
                 free = free or ["factor"] * self.is_flat
                 refined = [name for name in ("guard", "sigma_floor", "variance_floor") if getattr(trial, name)]

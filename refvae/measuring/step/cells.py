@@ -50,7 +50,10 @@ class Cells:
         self.step = step = piece.step
         first = piece.first
         self.weight = np.abs(piece.terms[0].weight)
-        self._between = following([piece.x], [node for node in piece.path if node.live or not node.axes])
+        held = piece.masks if piece.holds_masks else []
+        self._between = following(
+            [piece.x], [each for each in piece.path if (each.live or not each.axes) and each not in held]
+        )
         statistics = [
             node
             for node in piece.path
@@ -72,13 +75,15 @@ class Cells:
 
         wanted, self._weights = zip(*map(self._aligned, piece.all_terms), strict=True)
         choices = {pick: self._class_axis(pick) for pick in piece.picks}
-        given = {*step.zs, *self._statistics, *(piece.masks if piece.holds_masks else ())}
+        given = {*step.zs, *self._statistics, *held}
         self.excerpt = Excerpt(step.replay, list(wanted), given if choices else {*given, piece.x}, choices)
         self.outputs = [leaf for leaf in self.excerpt.leaves if leaf.live]
         unknown = [leaf for leaf in self.outputs if leaf.kind not in LEARNED and leaf not in step.zs]
         if not choices and any(leaf in self._between and leaf not in self._statistics for leaf in unknown):
             raise Unmeasurable("not-entrywise", place=first.place)
         self.are_outputs_free = not unknown  # otherwise some come from a matrix product, say, which may bind them
+        if not choices and class_axis is None and len(self.excerpt.entries[piece.x]) > len(self.index):
+            raise Unmeasurable("not-entrywise", place=first.place)  # a cell reads several entries of the data
         if not choices:
             self._columns = self.excerpt.position(piece.x, self.entries_of(piece.x))
             self.x = self.excerpt.recorded[piece.x][self._columns]
@@ -193,15 +198,12 @@ class Cells:
         """Three points to fit to, a fresh one, and last the user's own batch."""
         return [*(self._probe(*bounds) for bounds in (POSITIVE if self.needs_positive else FREE)), {}]
 
-    def pushed(self, size: float) -> Point:
-        """Outputs of about this size and of either sign. A parameter keeps its sign, unless it is 0."""
+    def pushed(self, size: float) -> list[Point]:
+        """Outputs of about this size with random signs, and then with the opposite ones."""
         rng = self.step.rng
-        probe = {}
-        for leaf in self.outputs:
-            entries = self.excerpt.entries[leaf]
-            amounts = rng.choice([-size, size], len(entries)) * rng.uniform(0.5, 1, len(entries))
-            probe[leaf] = self.step.moved(leaf, amounts, entries)
-        return probe
+        counts = {leaf: len(self.excerpt.entries[leaf]) for leaf in self.outputs}
+        probe = {leaf: rng.choice([-size, size], count) * rng.uniform(0.5, 1, count) for leaf, count in counts.items()}
+        return [probe, {leaf: -values for leaf, values in probe.items()}]
 
     @cached_property
     def counts(self) -> Array:

@@ -24,8 +24,8 @@ from refvae.measuring.step.roles import selections
 from refvae.measuring.step.sample import last_copy
 from refvae.measuring.step.sampler import Sampler
 from refvae.measuring.step.terms import Term, WeightedSum, place_of
-from refvae.recording.graph import Node, following, learned_inputs, overrides_gradient, since_layers
-from refvae.recording.replay import Flow, filled, flat, unflat
+from refvae.recording.graph import Kind, Node, following, learned_inputs, overrides_gradient, since_layers
+from refvae.recording.replay import Flow, NotReplayable, filled, flat, unflat
 
 USUAL_CONSTANTS = np.array([0, 0.5, LOG_2PI / 2, (1 + LOG_2PI) / 2, (LOG_2PI - 1) / 2])  # left out, for each entry
 LOG_VAR_EDGES = (5, -5, 10, -10, -15, 21, -31, 40, -60)
@@ -169,14 +169,20 @@ def _prior_reads_its_latent(gauge: Gauge) -> bool:
 def _gradient(found: FoundKl, sampler: Sampler, loss: WeightedSum) -> tuple[Gradient, bool]:
     """On average over the noise, which allows `stl`; and whether it is the value's own at each draw too.
 
-    The far point lies beyond any floor, below which both gradients would be 0.
+    Under free bits it is that of the KL inside them, since two gradients of 0 would prove nothing.
     """
+    step = loss.step
     places = overrides(found.terms, loss)
+    if (
+        any(term.node.trains for term in found.terms)
+        and not step.is_evaluation
+        and not any(map(loss.is_trained, found.terms))
+    ):
+        return Gradient(is_zero=True, place=places[-1].place if places else None), True
     if not places:
         return Gradient(), True
-    step = loss.step
     sources = learned_inputs([*sampler.zs, *(term.node for term in found.terms)])
-    points = [step.fresh(sources, 0.2, 0.9), step.fresh(sources, 2.0, 5.0)]
+    points = [step.fresh(sources, 0.2, 0.9), {}]
     shares, noises = zip(*sampler.two_point_rule(), strict=True)
     at_each = [both_gradients(found.terms, loss, [at | noise for at in points], sources) for noise in noises]
     own, true = np.tensordot(shares, at_each, 1)
@@ -202,7 +208,8 @@ def _edges(found: FoundKl, sampler: Sampler, link: str, loss: WeightedSum) -> It
     nodes = [term.node for term in found.terms]
     edge_of_entry = np.cumsum(sampler.sets_sigma) % len(LOG_VAR_EDGES)
     log_var = np.array(LOG_VAR_EDGES, float)[edge_of_entry]
-    at = filled(learned_inputs(nodes), 0) | sampler.with_scale_heads(LINKS[link].head(np.exp(log_var / 2)), mean=0.5)
+    layers = [node for node in learned_inputs(nodes) if node.kind is Kind.LAYER]
+    at = filled(layers, 0) | sampler.with_scale_heads(LINKS[link].head(np.exp(log_var / 2)), mean=0.5)
     starts, silence = loss.alone(found.terms)
     is_half = any(node.live and node.dtype in ("float16", "bfloat16") for node in since_layers(nodes))
 
@@ -245,5 +252,6 @@ def measure_kl(
         kl = replace(kl, form="stl")
     found = found._replace(kl=kl)
     if link in LINKS and is_unbiased and not (kl.formula or kl.hinge):
-        found = found._replace(kl=replace(kl, edges=tuple(_edges(found, sampler, link, loss))))
+        with suppress(NotReplayable):
+            found = found._replace(kl=replace(kl, edges=tuple(_edges(found, sampler, link, loss))))
     return found

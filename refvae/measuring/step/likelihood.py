@@ -1,6 +1,7 @@
 """Measuring a piece of the likelihood: its density, how far the decoder can move it, its gradient and its edges."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -57,21 +58,23 @@ def _means(density: Density, probes: list[Point]) -> Array:
 
 def _mean_range(density: Density, data: Data) -> tuple[float, float]:
     """With the outputs pushed ever further, until the mean has gone beyond the data."""
-    low, high = np.inf, -np.inf
+    usual, _ = moments(density.total.table, density.total.factor)
+    if not np.nanmax(np.ptp(usual, axis=0)) > 1e-4:  # only its scale is learned, as a half-normal's is
+        return -np.inf, np.inf
+    low, high = float(np.nanmin(usual)), float(np.nanmax(usual))
     largest = max(1.0, abs(data.low), abs(data.high))
     for size in (12, 30 * largest, 1000 * largest):
-        means = _means(density, [density.cells.pushed(size)])
-        low, high = np.fmin.reduce(means, None, initial=low), np.fmax.reduce(means, None, initial=high)
         if low <= data.low and data.high <= high and density.total.domain is not BITS:
             break
-    is_fixed = not high - low > 1e-3  # only its scale is learned, as a half-normal's is
-    return (-np.inf, np.inf) if is_fixed else (float(low), float(high))
+        means = _means(density, density.cells.pushed(size))
+        low, high = np.fmin.reduce(means, None, initial=low), np.fmax.reduce(means, None, initial=high)
+    return low, high
 
 
 def _logit_spread(density: Density) -> float:
     spread = 0.0
-    for size in (12, 1000):
-        logits = -class_scores(density.cells, density.class_axis, density.cells.pushed(size)) / density.total.factor
+    for probe in (*density.cells.pushed(12), *density.cells.pushed(1000)):
+        logits = -class_scores(density.cells, density.class_axis, probe) / density.total.factor
         logits = np.where(logits > -1e4, logits, np.nan)  # without the classes that are ruled out
         spread = np.fmax.reduce(np.fmax.reduce(logits, 0) - np.fmin.reduce(logits, 0), initial=spread)
     return float(spread) if len(logits) > 1 else np.inf
@@ -79,7 +82,7 @@ def _logit_spread(density: Density) -> float:
 
 def _with_learned_scale(likelihood: Likelihood, density: Density) -> Likelihood:
     mean, variance = moments(density.total.table, density.total.factor)
-    table = REALS.table(profiles_of(density.cells, [density.cells.pushed(size) for size in (0.01, 1, 12)]))
+    table = REALS.table(profiles_of(density.cells, [probe for size in (1, 12) for probe in density.cells.pushed(size)]))
     if table is None:
         return likelihood
     _, variances = moments(table, density.total.factor)
@@ -285,9 +288,7 @@ def measure_density(density: Density, loss: WeightedSum) -> Scored:
         weight=float(counting.mean()),
         constant=constant,
     )
-    try:
+    with suppress(NotReplayable):  # if the code refuses far outputs, nothing is known of their range
         likelihood = _with_reach(likelihood, density, loss)
-    except NotReplayable:  # the code refuses such outputs, so nothing is known of their range
-        pass
     classes = 1 if density.class_axis is None else piece.first.shape[density.class_axis]
     return Scored(piece, likelihood, weight, classes)

@@ -128,7 +128,7 @@ def likelihood_readings(roles: Roles, loss: WeightedSum) -> Iterator[list[Option
         alike = measured.setdefault((*(term.node.place for term in piece.all_terms), piece.first.shape[1:]), [])
         is_borrowed = len(alike) >= MOST_MEASURED_A_SITE and all(len(options) == 1 for options in alike)
         alike.append([_borrowed(piece, alike[0][0])] if is_borrowed else _options(piece, loss))
-        rivals.setdefault(piece.cells_key, []).extend(alike[-1])
+        rivals.setdefault((piece.coverage, piece.latents), []).extend(alike[-1])
     for options in rivals.values():
         options[:] = [option for option in options if isinstance(option.found, Scored)] or options[:1]
     readings = [list(chosen) for chosen in islice(product(*rivals.values()), MOST_READINGS)]

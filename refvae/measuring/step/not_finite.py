@@ -29,7 +29,8 @@ def find_not_finite(step: Step) -> NotFinite:
     index = tuple(int(i) for i in np.unravel_index(entry, node.shape))
 
     is_decoders = (
-        not step.after_latents.isdisjoint(following([node], step.layers) - {node}) or node in step.after_latents
+        not step.after_latents.isdisjoint(following([node], step.nodes) & set(step.layers))
+        or node in step.after_latents
     )
     if node in history(*step.zs):
         part = "sample"

@@ -156,11 +156,11 @@ class Piece:
             x = earlier[0]
         return x
 
-    @property
-    def cells_key(self) -> object:
-        """The same for two pieces that score the same entries of the data, from the same draws."""
+    @cached_property
+    def coverage(self) -> object:
+        """The same for two pieces that score the same entries of the data."""
         counting = self.terms[0].weight != 0
-        return self.identity, self.latents, None if counting.all() else hash(counting.tobytes())
+        return self.identity, None if counting.all() else hash(counting.tobytes())
 
     @property
     def is_a_label(self) -> bool:
@@ -173,7 +173,9 @@ def find_pieces(roles: Roles, step: Step) -> list[Piece]:
     alike: dict[object, list[Term]] = {}
     for alone in (Piece(step, (term,)) for term in roles.scoring):
         if alone.joints:
-            alike.setdefault((alone.cells_key, alone.first.size, bool(alone.picks)), []).append(alone.terms[0])
+            alike.setdefault((alone.coverage, alone.latents, alone.first.size, bool(alone.picks)), []).append(
+                alone.terms[0]
+            )
     pieces = []
     for waiting in alike.values():
         while waiting:
@@ -246,9 +248,7 @@ def variants(piece: Piece) -> Iterator[Piece]:
     yield piece
     if piece.masks:
         yield replace(piece, holds_masks=True)
-    if any(
-        node.kind not in (Kind.MOVE, Kind.ADD) for node in since_layers([piece.x], [piece.identity])[1:] if node.inputs
-    ):
+    if any(node.kind is not Kind.MOVE for node in since_layers([piece.x], [piece.identity])[1:] if node.inputs):
         yield replace(piece, undoes_changes=True)
     normalisers = piece.normalisers
     if 1 < len(normalisers) <= 4:

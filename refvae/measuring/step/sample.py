@@ -69,7 +69,7 @@ def _drawn_again(node: Node, step: Step) -> Array:
             each: (step.rng.normal if each.kind is Kind.NORMAL else step.rng.random)(size=each.shape) for each in draws
         }
 
-    return np.array([step.replay.value(node, again()).ravel() for _ in range(min(VALUES_DRAWN // node.size + 1, 40))])
+    return np.array([step.replay.value(node, again()).ravel() for _ in range(min(VALUES_DRAWN // node.size + 1, 200))])
 
 
 def _law(node: Node, step: Step) -> Noise:

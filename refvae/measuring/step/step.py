@@ -118,7 +118,8 @@ class Step:
         data = [each for each in node.inputs if self.data.get(each)]
         if not reads.learned & self._decoders:  # a decoder without weights scores what the encoder was given
             data = [each for each in data if reads.latents and self.data[each] & self.encoded and each.floating]
-        return reads._replace(scored=max([reads.scored, *map(distinct_size, data)]))
+        sizes = [1 if each.dtype == "bool" else distinct_size(each) for each in data]  # a mask hardly counts
+        return reads._replace(scored=max([reads.scored, *sizes]))
 
     def varies(self, node: Node) -> bool:
         """Whether it changes with the parameters or with the latents' noise."""

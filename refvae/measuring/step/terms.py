@@ -4,10 +4,10 @@
 the weights 1/8, 1/16, 1/16 and −1/16, and a constant.
 """
 
-import math
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -154,14 +154,14 @@ class WeightedSum:
     def _keep(self, term: Term) -> None:
         node = term.node
         for factor in term.factors:
-            node = self._derived(node.shape, (node, factor), lambda a, b: a * b)
+            node = self._derived((node, factor), lambda a, b: a * b)
         self.terms.append(replace(term, node=node, factors=()))
 
-    def _derived(self, shape: tuple[int, ...], inputs: tuple[Node, ...], function: object) -> Node:
+    def _derived(self, inputs: tuple[Node, ...], function: Callable[..., Any]) -> Node:
         """A node for an operation that the user's code does in another order."""
-        assert callable(function)
-        node = Node(Kind.OTHER, inputs, shape, inputs[0].dtype, lambda arrays, _: function(*arrays), axes=())
-        node.place = inputs[0].place
+        first = inputs[0]
+        node = Node(Kind.OTHER, inputs, first.shape, first.dtype, lambda arrays, _: function(*arrays), axes=())
+        node.place = first.place
         self.step.reads[node] = self.step.joined(node, [self.step.reads[each] for each in inputs])
         return node
 
@@ -238,37 +238,36 @@ class WeightedSum:
         found = measure_hinge(term.node, inner, self.step)
         if found:
             slope, hinge = found
+            self.chain.update(node for node in since_layers([term.node], [inner]) if node is not inner)
             self._hand(self._wrapped(term, Wrapper(inner, hinge=hinge), slope))
         return found is not None
 
     def _enter_product(self, term: Term) -> bool:
-        """A total times a number that is learned, such as a variance, or one that is computed and detached."""
+        """A total times a number that is computed and detached, or one that is learned, such as a variance."""
         node = term.node
         step = self.step
-        if node.kind not in (Kind.PRODUCT, Kind.QUOTIENT) or len(node.inputs) != 2 or len(self._varying(node)) != 2:
+        if node.kind not in (Kind.PRODUCT, Kind.QUOTIENT) or len(self._varying(node)) != 2 or len(node.inputs) != 2:
             return False
-        for total, factor in (node.inputs, node.inputs[::-1])[: 2 if node.kind is Kind.PRODUCT else 1]:
-            if total not in self._totals:
-                continue
-            is_learned_number = distinct_size(factor) == 1 and all(
-                each.kind is Kind.PARAMETER for each in step.outputs([factor])
-            )
-            if total.trains and not factor.trains:
-                is_kl = step.reads_heads(total)
-                slopes, _ = linear.through_entrywise(node, [total], step.replay)
-                self._hand(self._wrapped(term, Wrapper(total, is_detached=is_kl), 1.0 if is_kl else slopes[total]))
-                return True
-            if is_learned_number and not term.wrappers:
-                while factor.size > 1:
-                    (factor,) = factor.operands
-                power = 1 if node.kind is Kind.PRODUCT else -1
-                number = self._derived(
-                    (), (factor,), lambda a, power=power: a.reshape(a.shape if math.prod(a.shape) > 1 else ()) ** power
-                )
-                weight = linear.summed_to(term.weight, node.shape, total.shape)
-                self._hand(replace(term, node=total, weight=weight, factors=(*term.factors, number)))
-                return True
-        return False
+        total, factor = node.inputs
+        if node.kind is Kind.PRODUCT and (total not in self._totals or not total.trains):
+            total, factor = factor, total
+        if total not in self._totals:
+            return False
+        if total.trains and not factor.trains:
+            is_kl = step.reads_heads(total)
+            slopes, _ = linear.through_entrywise(node, [total], step.replay)
+            self._hand(self._wrapped(term, Wrapper(total, is_detached=is_kl), 1.0 if is_kl else slopes[total]))
+            return True
+        is_learned = all(each.kind is Kind.PARAMETER for each in step.outputs([factor]))
+        if not is_learned or distinct_size(factor) > 1 or term.wrappers:
+            return False
+        while factor.size > 1:
+            (factor,) = factor.operands
+        if node.kind is Kind.QUOTIENT:
+            factor = self._derived((factor,), lambda number: 1 / number)
+        weight = linear.summed_to(term.weight, node.shape, total.shape)
+        self._hand(replace(term, node=total, weight=weight, factors=(*term.factors, factor)))
+        return True
 
     def _wait_for_pool(self, term: Term) -> bool:
         """`top + (w - top).exp().mean(0).log()` is two terms of one pool, so it is entered when `w` has its turn."""
@@ -314,16 +313,15 @@ class WeightedSum:
         return next(iter(in_order(self._after(first) & self._after(second) & self.chain)), None)
 
     def alone(self, terms: Collection[Term]) -> tuple[Point, Point]:
-        """How to replay only these terms, with all that the code does to them on their way to the loss.
+        """How to replay only these terms, with all that the code does to them on their way to the loss or a wrapper.
 
         It gives the nodes to start from, with their weights, and a point that silences every other term.
         """
         starts: Point = {}
         for term in terms:
-            replaced = [wrapper for wrapper in term.wrappers if not wrapper.hinge]
-            starts |= {replaced[-1].inner: replaced[-1].slope} if replaced else {self.step.loss: np.ones(())}
+            starts |= (
+                {term.wrappers[-1].inner: term.wrappers[-1].slope} if term.wrappers else {self.step.loss: np.ones(())}
+            )
         needed = self._after(terms).union(since_layers(term.node for term in terms))
-        sums = [
-            node for node in since_layers(starts) if node in needed and node in self.chain and self._is_linear(node)
-        ]
+        sums = [node for node in needed.intersection(since_layers(starts), self.chain) if self._is_linear(node)]
         return starts, filled({each for node in sums for each in self._varying(node)} - needed, 0)

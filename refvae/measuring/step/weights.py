@@ -92,7 +92,7 @@ class Posterior:
     def _times_scored(self) -> int:
         """How many times each entry of the data is scored."""
         piece = self.scored[0].piece
-        alike = [each.piece for each in self.scored if each.piece.identity is piece.identity]
+        alike = [each.piece for each in self.scored if each.piece.coverage == piece.coverage]
         return max(
             sum(each.first.size for each in alike)
             // min(distinct_size(piece.x), piece.identity.size, piece.batch.size),

@@ -69,11 +69,11 @@ def measure_hinge(top: Node, inner: Node, step: Step) -> tuple[float, Hinge] | N
         local = slopes(kls)
         return float(f"{kls[np.flatnonzero(~np.isclose(local, local[-1], 1e-3, 1e-9)).max(initial=0)]:.4g}")
 
-    for side in (1.0, -1.0) if now.mean() >= 0 else (-1.0, 1.0):  # the node may hold minus the KL
-        coarse = slopes(KL_VALUES)
-        if coarse.any():
-            break
-    else:
+    side = 1.0 if now.mean() >= 0 else -1.0  # the node may hold minus the KL
+    if not slopes(KL_VALUES).any():  # or a sampled KL may happen to be negative
+        side = -side
+    coarse = slopes(KL_VALUES)
+    if not coarse.any():
         return 0.0, Hinge(place=top.place)
     last = int(np.flatnonzero(coarse)[-1])
     is_capped = last < len(coarse) - 1

@@ -221,6 +221,8 @@ class Reader:
         upstream = _node(equation.outvars[index].aval, Kind.PARAMETER)
         upstream.could_be_weights = False
         shapes = [atom.aval for atom in (equation.outvars[index], *equation.invars)]
+        if any(shape.sharding.mesh.manual_axes for shape in shapes):
+            raise NotReplayable("a custom derivative inside shard_map")
         results = self.read(jax.make_jaxpr(pulled)(*shapes), [upstream, *inputs], place)
         return Backward(upstream, [(inputs[position], node) for position, node in zip(takers, results, strict=True)])
 

@@ -64,8 +64,14 @@ class Entry:
     writes_seen: int
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it is an ordinary array: not nested, not sharded, and not a lazy parameter that has no shape yet."""
+    has_own_operations = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return not (has_own_operations or torch.nn.parameter.is_lazy(tensor) or tensor.is_nested)
+
+
 def _address(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+    return tensor.untyped_storage()._cdata if is_plain(tensor) and tensor.layout == torch.strided else id(tensor)
 
 
 def _after(writes: list[Write], old: Node, window: Window) -> Node:
@@ -135,7 +141,11 @@ class Tensors:
     def keep(self, tensor: torch.Tensor, node: Node) -> None:
         """Keep the tensor as the node's value, if a replay cannot do without it."""
         is_small_output = node.kind is Kind.LAYER and node.size <= LARGEST_KEPT
-        if node.value is None and (not node.live or node.kind is Kind.PARAMETER or is_small_output):
+        if not is_plain(tensor):
+            node.value = 0.0
+        elif node.value is None and (
+            node.compute is None or not node.live or node.kind is Kind.PARAMETER or is_small_output
+        ):
             node.value = tensor.detach()
             self._memory(tensor).holders.add(node)
 

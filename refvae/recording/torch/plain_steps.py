@@ -59,6 +59,18 @@ def _dropout(operator: Any, arguments: dict[str, Any], result: Any) -> torch.Ten
     return kept
 
 
+def _masked_write(operator: Any, arguments: dict[str, Any], result: Any) -> torch.Tensor:
+    """`a[mask] = 0`."""
+    (mask,) = arguments["indices"]
+    return torch.where(mask, arguments["values"].reshape(()).to(result.device), arguments["self"])
+
+
+def _is_masked_write(arguments: dict[str, Any]) -> bool:
+    masks = [(getattr(index, "dtype", None), getattr(index, "shape", None)) for index in arguments["indices"]]
+    is_one_number = arguments["values"].numel() == 1 and not arguments["accumulate"]
+    return is_one_number and masks == [(torch.bool, arguments["self"].shape)]
+
+
 def plain_steps(operation: Operation, arguments: dict[str, Any], result: Any) -> Steps | None:
     """The way to write out this call, if it needs one. `arguments` includes the defaults."""
     if operation.name in ("nll_loss_forward", "nll_loss2d_forward"):
@@ -66,6 +78,8 @@ def plain_steps(operation: Operation, arguments: dict[str, Any], result: Any) ->
     if operation.name.endswith("_loss") or operation.name.endswith(("cross_entropy", "with_logits")):
         is_plain = arguments.get("reduction", NO_REDUCTION) == NO_REDUCTION and arguments.get("weight") is None
         return None if is_plain or not torch.is_tensor(result) else _reduced_loss
+    if operation.name == "index_put" and _is_masked_write(arguments):
+        return _masked_write
     if operation.name == "linalg_vector_norm" and arguments["ord"] in (1, 2):
         return _norm
     return {"dot": _dot, "native_dropout": _dropout}.get(operation.name)

@@ -6,10 +6,11 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from refvae.recording.frames import frames, here, written_seed
 from refvae.recording.graph import DRAWS, Graph, Kind, Node, walk
-from refvae.recording.torch.memory import Tensors
+from refvae.recording.torch.memory import Tensors, is_plain
 from refvae.recording.torch.names import Names
 from refvae.recording.torch.operations import COMPOSITE, REORDERING, Input, Operation, describe, rerun
 from refvae.recording.torch.plain_steps import plain_steps, shift_and_scale
@@ -20,7 +21,8 @@ COPIES = {Kind.STOP, Kind.MOVE}
 
 
 def node_like(tensor: torch.Tensor, kind: Kind, inputs: list[Node], **fields: Any) -> Node:
-    return Node(kind, tuple(inputs), tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), **fields)
+    shape = tuple(tensor.shape) if is_plain(tensor) else ()
+    return Node(kind, tuple(inputs), shape, str(tensor.dtype).removeprefix("torch."), **fields)
 
 
 def _kind_from_outside(tensor: torch.Tensor) -> Kind:
@@ -90,6 +92,9 @@ class Recorder(Watcher):  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
+        if not all(map(is_plain, tensors)):
+            return self._unseen(tensors, operator(*args, **kwargs))
         operation = describe(operator)
         if operation.name == "set":  # the tensor takes other memory, and so comes from outside
             return operator(*args, **kwargs)
@@ -128,6 +133,14 @@ class Recorder(Watcher):  # type: ignore[no-untyped-call]
             if is_first and kind is not Kind.LAYER and not isinstance(output, torch.nn.Parameter):
                 node = self._written_out(node, operator, operation.defaults | arguments, result)
             self._store(output, node, operation, is_write)
+        return result
+
+    def _unseen(self, tensors: list[torch.Tensor], result: Any) -> Any:
+        """An operation on nested or sharded tensors counts as a layer, and cannot be run again."""
+        for output in filter(torch.is_tensor, tree_leaves(result)):
+            inputs = [self.read(tensor) for tensor in tensors if not torch.nn.parameter.is_lazy(tensor)]
+            if any(node.live for node in inputs) and not any(output is tensor for tensor in tensors):
+                self.tensors.bind(output, node_like(output, Kind.LAYER, inputs, place=here()))
         return result
 
     def _store(self, tensor: torch.Tensor, node: Node, operation: Operation, is_write: bool) -> None:

@@ -1,6 +1,7 @@
 """Running a step under the recorder, with the parts of autograd that the recorder cannot see from below."""
 
 import gc
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -13,7 +14,7 @@ from torch._functorch import eager_transforms
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from refvae.recording.frames import frames, here
+from refvae.recording.frames import frames, here, is_users
 from refvae.recording.graph import Backward, Kind, Node, Recording, history
 from refvae.recording.returned import the_loss
 from refvae.recording.torch.operations import Torch
@@ -52,8 +53,8 @@ def _apply_function(recorder: Recorder, function: Any, *args: Any, **kwargs: Any
     layers_before = recorder.layers
     with recorder.ignoring_autograd():
         result = torch._C._FunctionBase.__dict__["apply"](function, *args, **kwargs)
-    if recorder.layers > layers_before or function.__name__ == "CheckpointFunction":
-        return result  # a part of a network, or the same code run twice
+    if recorder.layers > layers_before or function.__module__.startswith(("torch.utils", "torch.distributed")):
+        return result  # a part of a network, a checkpoint, or a way to shard parameters
     outputs = result if isinstance(result, tuple) else (result,)
     blanks = [torch.zeros_like(output, device="meta") if torch.is_tensor(output) else None for output in outputs]
 
@@ -103,20 +104,18 @@ def _is_training_pass(recorder: Recorder, keeps_graph: bool, inputs: Sequence[An
     return not keeps_graph and any(recorder.node_of(tensor).kind is Kind.PARAMETER for tensor in tensors)
 
 
+def _set_requires_grad(tensor: torch.Tensor, requires_grad: bool) -> None:
+    with eager_transforms.enable_inplace_requires_grad(True), torch._C._DisableFuncTorch():
+        tensor.requires_grad_(requires_grad)
+
+
 def _differentiable(original: Callable[..., Any], stack: ExitStack, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-    """`torch.func.grad` differentiates in tensors that may be detached. Below it, they have to look like parameters."""
-    for leaf in tree_leaves(inputs):
-        tensor = torch.func.debug_unwrap(leaf) if torch.is_tensor(leaf) else None
-        if tensor is not None and not tensor.requires_grad:
-            with torch._C._DisableFuncTorch():
-                tensor.requires_grad_()
-            stack.callback(_freeze, tensor)
+    """`torch.func.grad` may be given detached tensors. While the step runs, they are made to look like parameters."""
+    for tensor in map(torch.func.debug_unwrap, filter(torch.is_tensor, tree_leaves(inputs))):
+        if not tensor.requires_grad:
+            _set_requires_grad(tensor, True)
+            stack.callback(_set_requires_grad, tensor, False)
     return original(inputs, *args, **kwargs)
-
-
-def _freeze(tensor: torch.Tensor) -> None:
-    with torch._C._DisableFuncTorch():
-        tensor.requires_grad_(False)
 
 
 def _optimizers_descend() -> bool:
@@ -134,7 +133,8 @@ def watching(at_backward: Callable[[Recording], NoReturn]) -> Iterator[Recorder]
     run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
     def noting_hook(tensor: torch.Tensor, hook: Any) -> Any:
-        _note_hook(recorder, tensor, hook)
+        if is_users(sys._getframe(1).f_code.co_filename):  # the framework's own hooks only keep its books
+            _note_hook(recorder, tensor, hook)
         return register_hook(tensor, hook)  # type: ignore[no-untyped-call]
 
     def backward(losses: Sequence[Any], weights: Sequence[Any], keeps_graph: bool, *args: Any, **kwargs: Any) -> Any:

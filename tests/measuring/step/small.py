@@ -97,6 +97,6 @@ def assert_passes(report, **conventions):
     assert report.conventions.items() >= conventions.items(), report.conventions
 
 
-def assert_unchecked(report, *parts):
-    unchecked = [name for name, status in report.parts.items() if status == "unchecked"]
-    assert (report.verdict, unchecked) == ("inconclusive", list(parts)), str(report)
+def assert_unchecked(report, **reasons):
+    """These parts and no others, each for this reason."""
+    assert (report.verdict, report.reasons) == ("inconclusive", reasons), str(report)

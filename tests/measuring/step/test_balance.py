@@ -66,7 +66,7 @@ def test_a_weight_that_someone_chose_has_to_be_declared():
 
 def test_a_kl_of_weight_zero_is_still_judged():
     assert_passes(audit(total=weighted(0), beta=0))
-    assert_fails(audit(total=weighted(0)), "balance", "kl-weighted")
+    assert_unchecked(audit(total=weighted(0)), balance="warm-up")
     assert_fails(audit(total=weighted(0), beta=0, kl=lambda m, v, z: (m**2 + v.exp() + v).sum()), "kl", "kl-formula")
 
 
@@ -80,7 +80,7 @@ def test_the_sign_and_a_missing_kl(options):
 
 
 def test_declaring_a_weight_of_zero_does_not_pass_a_loss_without_a_kl():
-    assert_unchecked(audit(kl=lambda m, v, z: 5.0, beta=0), "kl")
+    assert_unchecked(audit(kl=lambda m, v, z: 5.0, beta=0), kl="no-kl")
 
 
 def test_a_kl_of_only_some_latents():
@@ -127,7 +127,7 @@ def test_rows_with_weights_of_their_own():
     weights = torch.linspace(0.5, 2, ROWS)[:, None]
     options = {"error": lambda o, x: (weights * bce(o, x, "none")).sum()}
     assert_passes(audit(**options, kl=lambda m, v, z: (weights * kl_entries(m, v)).sum()))
-    assert_unchecked(audit(**options), "balance")
+    assert_unchecked(audit(**options), balance="uneven-weights")
 
 
 def several_draws(pool, is_stl=False, has_hook=False, analytic=False, **options):
@@ -173,8 +173,8 @@ def test_averaged_draws_pass_unless_the_bound_was_meant():
 
 def test_dreg():
     assert_passes(several_draws(surrogate, is_stl=True, has_hook=True), kl="dreg")
-    assert_unchecked(several_draws(surrogate, is_stl=True), "kl")
-    assert_unchecked(several_draws(surrogate, has_hook=True), "kl")
+    assert_unchecked(several_draws(surrogate, is_stl=True), kl="bound-gradient", balance="needs-both")
+    assert_unchecked(several_draws(surrogate, has_hook=True), kl="bound-gradient", balance="needs-both")
 
 
 @pytest.mark.parametrize(
@@ -262,7 +262,7 @@ def test_one_draw_that_is_scored_several_times():
         return bce(torch.cat([o] * DRAWS), torch.cat([x] * DRAWS))
 
     assert_passes(audit(error=lambda o, x: error(o, x) / DRAWS))
-    assert_unchecked(audit(error=error), "balance")
+    assert_unchecked(audit(error=error), balance="scored-often")
 
 
 def test_a_huber_loss_that_is_averaged_over_the_pixels():

@@ -121,7 +121,9 @@ def test_free_bits_pass_by_name(kl):
 
 
 def test_free_bits_taken_by_python_are_no_missing_kl():
-    assert_unchecked(audit(kl=lambda m, v, z: max(kl_entries(m, v).sum(), 100.0)), "kl", "balance")
+    assert_unchecked(
+        audit(kl=lambda m, v, z: max(kl_entries(m, v).sum(), 100.0)), kl="kl-elsewhere", balance="needs-both"
+    )
 
 
 def test_a_missing_constant_is_stated_and_fails_only_a_strict_audit():
@@ -184,11 +186,11 @@ def test_slips_with_such_a_prior(cause, kl):
     assert_fails(with_a_learned_prior(kl), "kl", cause)
 
 
-def test_kl_balancing_is_unchecked():
+def test_kl_balancing_passes_with_its_shares():
     def balanced(m, v, pm, pv):
         return 0.8 * general_kl(m.detach(), v.detach(), pm, pv) + 0.2 * general_kl(m, v, pm.detach(), pv.detach())
 
-    assert_unchecked(with_a_learned_prior(balanced), "kl")
+    assert_passes(with_a_learned_prior(balanced), **{"kl balancing": {"posterior": 0.2, "prior": 0.8}})
 
 
 def two_groups(weight, lower_kl=general_kl):
@@ -223,9 +225,13 @@ def total_correlation(m, v, z):
     return (log_normal(z, m, v).sum() - joint) + 6 * (joint - product) + (product - log_prior(z).sum())
 
 
-@pytest.mark.parametrize("kl", [mixture, total_correlation, lambda m, v, z: (log_normal(z, m, v) + z.abs()).sum()])
+@pytest.mark.parametrize("kl", [mixture, lambda m, v, z: (log_normal(z, m, v) + z.abs()).sum()])
 def test_other_priors_and_divergences_are_unchecked(kl):
-    assert_unchecked(audit(kl=kl), "kl", "balance")
+    assert_unchecked(audit(kl=kl), kl="unknown-kl", balance="needs-both")
+
+
+def test_a_total_correlation_is_a_further_term():
+    assert_passes(audit(kl=total_correlation), **{"further terms": 1})
 
 
 @pytest.mark.parametrize("is_exact", [False, True])
@@ -241,7 +247,7 @@ def test_a_flow_is_unchecked(is_exact):
         kl = kl_entries(m, v).sum() if is_exact else (log_normal(before, m, v) - log_prior(z)).sum()
         return bce(net.decode(z), x) + kl - log_det
 
-    assert_unchecked(refvae.audit(loss), "kl", "balance")
+    assert_unchecked(refvae.audit(loss), kl="flow", balance="needs-both")
 
 
 @pytest.mark.parametrize(
@@ -249,4 +255,4 @@ def test_a_flow_is_unchecked(is_exact):
 )
 def test_discrete_latents_are_unchecked(sample):
     report = audit(sample=sample, kl=lambda m, v, z: (m.softmax(1) * m.log_softmax(1)).sum())
-    assert_unchecked(report, "sample", "kl", "balance")
+    assert_unchecked(report, sample="not-gaussian", kl="no-sample", balance="needs-both")

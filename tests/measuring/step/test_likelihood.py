@@ -186,9 +186,12 @@ def test_a_classifier_a_critic_and_weight_decay_are_further_terms():
     assert_passes(refvae.audit(loss), likelihood="Bernoulli", **{"further terms": 3})
 
 
-@pytest.mark.parametrize("error", [lambda o, x: (o - x).norm(), lambda o, x: -F.cosine_similarity(o, x).sum()])
-def test_what_is_not_scored_entry_by_entry_is_unchecked(error):
-    assert_unchecked(audit(error=error, data="real"), "likelihood", "balance")
+@pytest.mark.parametrize(
+    ("reason", "error"),
+    [("not-entrywise", lambda o, x: (o - x).norm()), ("no-total", lambda o, x: -F.cosine_similarity(o, x).sum())],
+)
+def test_what_is_not_scored_entry_by_entry_is_unchecked(reason, error):
+    assert_unchecked(audit(error=error, data="real"), likelihood=reason, balance="needs-both")
 
 
 @pytest.mark.parametrize(
