@@ -103,6 +103,7 @@ REASONS = {
     "no-kl": "the loss has no KL term",
     "kl-elsewhere": "no term of the loss is a KL, but {} may stand for one",
     "unknown-kl": "it is neither the KL to a Gaussian prior nor a slip in one",
+    "partly-detached": "some of the decoder's outputs send a gradient to z and others do not, which may be meant",
     "flow": "z is transformed before it is scored or decoded, as in a flow",
     "prior-reads-z": "the prior's mean or scale is computed from the latents that it scores",
     "not-a-bound": "the likelihood and the KL are joined neither as a sum nor as the importance-weighted bound",

@@ -42,10 +42,8 @@ def small_torch(rows):
     x = torch.randint(256, (rows, 784)) / 255
 
     def loss():
-        mean, log_var = encoder(x).chunk(2, 1)
-        logits = decoder(mean + (log_var / 2).exp() * torch.randn_like(mean))
-        error = nn.functional.binary_cross_entropy_with_logits(logits, x, reduction="sum")
-        return error + (mean**2 + log_var.exp() - log_var - 1).sum() / 2
+        z, kl = gaussian_sample_and_kl(encoder(x))
+        return nn.functional.binary_cross_entropy_with_logits(decoder(z), x, reduction="sum") + kl
 
     return torch_steps(nn.ModuleList([encoder, decoder]), loss)
 
@@ -70,6 +68,44 @@ def small_jax(rows):
     return lambda: jax.block_until_ready(gradient(*arguments)), lambda: refvae.audit(loss, *arguments).require()
 
 
+def gaussian_sample_and_kl(heads):
+    import torch
+
+    mean, log_var = heads.chunk(2, 1)
+    return mean + (log_var / 2).exp() * torch.randn_like(mean), (mean**2 + log_var.exp() - log_var - 1).sum() / 2
+
+
+def sentences(rows, length=40, words=30_000):
+    import torch
+    from torch import nn
+
+    embed, encoder, out = nn.Embedding(words, 64), nn.Linear(64, 32), nn.Linear(128, words)
+    decoder = nn.GRU(64 + 16, 128, batch_first=True)
+    x = torch.randint(words, (rows, length + 1))
+
+    def loss():
+        z, kl = gaussian_sample_and_kl(encoder(embed(x).mean(1)))
+        hidden, _ = decoder(torch.cat([embed(x[:, :-1]), z[:, None].expand(-1, length, -1)], 2))
+        return nn.functional.cross_entropy(out(hidden).flatten(0, 1), x[:, 1:].flatten(), reduction="sum") + kl
+
+    return torch_steps(nn.ModuleList([embed, encoder, decoder, out]), loss)
+
+
+def pictures(rows, side=512):
+    import torch
+    from torch import nn
+
+    encoder = nn.Sequential(nn.Conv2d(3, 16, 4, 4), nn.ReLU(), nn.Conv2d(16, 8, 2, 2))
+    decoder = nn.Sequential(nn.ConvTranspose2d(4, 16, 2, 2), nn.ReLU(), nn.ConvTranspose2d(16, 3, 4, 4))
+    x = torch.rand(rows, 3, side, side)
+
+    def loss():
+        z, kl = gaussian_sample_and_kl(encoder(x))
+        return nn.functional.binary_cross_entropy_with_logits(decoder(z), x, reduction="sum") + kl
+
+    return torch_steps(nn.ModuleList([encoder, decoder]), loss)
+
+
 def diffusers(rows, side=64):
     import torch
 
@@ -84,6 +120,10 @@ WORK = {
     "PyTorch 784-400-20, 1,280 rows": lambda: small_torch(1280),
     "JAX 784-400-20, 128 rows": lambda: small_jax(128),
     "JAX 784-400-20, 1,280 rows": lambda: small_jax(1280),
+    "30,000 words, 16 sentences of 40": lambda: sentences(16),
+    "30,000 words, 64 sentences of 40": lambda: sentences(64),
+    "A shallow network, 8 images of 512 × 512": lambda: pictures(8),
+    "A shallow network, 32 images of 512 × 512": lambda: pictures(32),
     "diffusers, 1 image of 64 × 64": lambda: diffusers(1),
     "diffusers, 10 images of 64 × 64": lambda: diffusers(10),
     "diffusers, 1 image of 256 × 256": lambda: diffusers(1, 256),

@@ -65,9 +65,8 @@ class Gauge:
         self.is_sampled = not set(sampler.noises).isdisjoint(since_layers(self.weights))
 
         own = [node for node in learned_inputs(sampler.zs, {*shared, *sampler.others}) if node not in sampler.others]
-        after_data = following(
-            step.encoded.intersection(filter(step.data.get, step.data)), [n for n in step.nodes if n not in step.zs]
-        )
+        encoded = [node for node in step.encoded if step.data.get(node)]
+        after_data = following(encoded, [node for node in step.nodes if node not in step.zs])
         choices = [shared, own, [node for node in own if node in after_data]]  # as μ = prior's μ + Δ has two
         self.mean_entry, self.sigma_entry = self._wiring(choices)
         self.has_sigma = self.sigma_entry != NONE
@@ -147,10 +146,13 @@ class Gauge:
     def at_fresh_heads(self, context: Array, distance: tuple[float, float]) -> Slopes:
         """With each mean's head at this distance from 0, and a random σ."""
         rng = self.step.rng
-        entries = context.copy()
-        count = len(entries)
+        count = len(context)
         means = rng.uniform(*distance, count) * rng.choice([-1, 1], count)
-        scales = rng.uniform(*self.scale_head, count)
+        return self.at_heads(context, means, rng.uniform(*self.scale_head, count))
+
+    def at_heads(self, context: Array, means: Array, scales: Array) -> Slopes:
+        """The entries that set a μ are taken from `means`, and those that set a σ from `scales`."""
+        entries = context.copy()
         for values, which in ((means, self.mean_entry), (scales, self.sigma_entry)):
             entries[which[which != NONE]] = values[which[which != NONE]]
         return self.slopes(entries)

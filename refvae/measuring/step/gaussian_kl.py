@@ -112,25 +112,35 @@ def fit_kl(gauge: Gauge, context: Array) -> Fit | None:
 
 class FoundFormula(NamedTuple):
     formula: Formula  # with the weight in it, and per entry
-    counts: Array  # the entries that it holds for; the others count for nothing
+    counts: Array  # how much each entry counts: 1, unless rows have weights or are left out
     proof: Proof
 
 
 def _formula_proof(gauge: Gauge, formula: Formula, counts: Array, found: Slopes) -> Proof:
-    value = float(np.sum(formula(found.mean, found.sigma, found.head) * np.ones(len(counts)), where=counts))
+    value = float(np.sum(formula(found.mean, found.sigma, found.head) * counts, where=counts > 0))
     d_mean, d_sigma = slopes(
         lambda *each: formula(*each) + 0 * each[0], found.mean, found.sigma, found.head, found.head_slope
     )
     size = max(map(abs, formula.coefficients.values())) * counts
-    return compare(gauge, found, value, np.where(counts, d_mean, 0), np.where(counts, d_sigma, 0), size)
+    d_mean, d_sigma = np.where(counts > 0, [counts * d_mean, counts * d_sigma], 0)
+    return compare(gauge, found, value, d_mean, d_sigma, size)
+
+
+def _counts(gauge: Gauge, context: Array, points: list[Slopes]) -> Array:
+    """Where all entries have the same μ and σ, their derivatives are in proportion to their weights."""
+    is_read = np.nan_to_num([(each.d_mean, each.d_sigma) for each in points]).any((0, 1))
+    even = gauge.at_heads(context, np.full(len(context), 0.7), np.full(len(context), np.mean(gauge.scale_head)))
+    size = np.abs(even.d_mean[is_read])
+    if not (size.size and (size > 0).all() and np.ptp(size) > TOLERANCE * size.max()):
+        return np.asarray(is_read * 1.0)
+    return np.where(is_read, np.abs(even.d_mean) / size.mean(), 0)
 
 
 def fit_formula(gauge: Gauge, context: Array) -> FoundFormula | None:
     """The one formula in μ and σ that all the entries have, if there is one."""
     points = [gauge.at_fresh_heads(context, MODERATE) for _ in range(5)]
     *fitted, fresh = points
-    derivatives = np.nan_to_num([(each.d_mean, each.d_sigma) for each in fitted])  # (points, 2, entries)
-    counts = np.asarray(derivatives.any((0, 1)))
+    counts = _counts(gauge, context, fitted)
     entries = np.flatnonzero(counts)
     some = entries[:: len(entries) // MOST_ENTRIES + 1]
 
@@ -138,7 +148,8 @@ def fit_formula(gauge: Gauge, context: Array) -> FoundFormula | None:
         arguments = ((each.mean[some], each.sigma[some], each.head[some], each.head_slope[some]) for each in fitted)
         return np.ravel([slopes(feature, *each) for each in arguments])
 
-    formula = find_formula(predict, np.ravel([(each.d_mean[some], each.d_sigma[some]) for each in fitted]))
+    of_heads = np.array([gauge.averaged(counts, each) for each in (gauge.mean_entry, gauge.sigma_entry)])[:, some]
+    formula = find_formula(predict, np.ravel([(each.d_mean[some], each.d_sigma[some]) / of_heads for each in fitted]))
     if formula is None or not formula.coefficients:
         return None
     value, *_ = _formula_proof(gauge, formula, counts, fitted[0])

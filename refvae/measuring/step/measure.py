@@ -91,13 +91,10 @@ def _kl_of(
     return found
 
 
-def _latents(roles: Roles, loss: WeightedSum, expected: float | None) -> list[Latents]:
+def _latents(roles: Roles, scoring: list[Term], loss: WeightedSum, expected: float | None) -> list[Latents]:
     step = loss.step
-    outputs = [
-        node
-        for node in step.outputs(term.node for term in (*roles.scoring, *roles.entangled))
-        if node not in step.heads
-    ]
+    read = step.outputs(term.node for term in (*scoring, *roles.entangled))
+    outputs = [node for node in read if node not in step.heads]
     measured = []
     for group in groups_of(step.latents, roles.latent, step):
         sampler = Sampler(group.latents, step)
@@ -224,7 +221,8 @@ def measure(recording: Recording, beta: float) -> Iterator[Measurements]:
     readings = attempt(lambda: list(likelihood_readings(roles, loss)))
     likeliest = [] if isinstance(readings, Gap) else [option.measured for option in readings[0]]
     units = [each.weight for each in likeliest if isinstance(each, Likelihood) and each.name and not each.scale]
-    latents = _latents(roles, loss, units[0] * (beta or 1) if units else None)
+    scoring = roles.scoring if isinstance(readings, Gap) else [t for each in readings[-1] for t in each.piece.terms]
+    latents = _latents(roles, scoring, loss, units[0] * (beta or 1) if units else None)
     samples = [each.sample for each in latents] + ([missing[0]] if missing else [])
     kls: list[Kl | Gap] = [each.kl.kl if isinstance(each.kl, FoundKl) else each.kl for each in latents]
     if missing or step.other_latents:

@@ -171,6 +171,10 @@ def _gradient(sampler: Sampler, outputs: list[Node], flow: Flow) -> Gradient:
         if z.trains:
             stops = [node for node in in_order(following([z], step.nodes) & reached) if node.kind is Kind.STOP]
             return Gradient({"z": 0.0}, place=stops[0].place)
+    trained_zs = [z for z in sampler.zs if z.trains]
+    by_gradient = following(trained_zs, [node for node in step.nodes if node.kind is not Kind.STOP])
+    if not (following(trained_zs, step.nodes) - by_gradient).isdisjoint(outputs):
+        raise Unmeasurable("partly-detached")
     ends = [last_copy(z, step) for z in sampler.zs]
     overrides = overrides_gradient(since_layers(ends))
     if not overrides:

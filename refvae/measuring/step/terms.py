@@ -56,6 +56,7 @@ class WeightedSum:
 
         nodes = list(step.reads)
         self._readers: dict[Node, list[Node]] = {node: [] for node in nodes}
+        self._of_sampler = set(since_layers(step.zs))
         self._totals: set[Node] = set()  # sums over entries, and weighted sums of those
         self._pooled: set[Node] = set()  # they follow a function of the likelihood and the KL that is no sum
         for node in filter(step.varies, nodes):
@@ -130,12 +131,14 @@ class WeightedSum:
         is_mask = all(each.dtype == "bool" for each in data)
         is_prior = bool(reads.latents) and all(distinct_size(each) < operand.size for each in data)
         is_of_whole_rows = operand in self._totals and operand.size == 1
-        return is_mask or is_prior or is_of_whole_rows or reads.scored >= min(map(distinct_size, data))
+        is_other_data = bool(reads.data & step.encoded) and not any(step.data[each] & step.encoded for each in data)
+        is_scored_already = is_other_data or reads.scored >= min(map(distinct_size, data))
+        return is_mask or is_prior or is_of_whole_rows or is_scored_already
 
     def _hand(self, term: Term) -> None:
         """Let the term's node wait for its turn. Ways to it that differ only in their weights become one."""
         waiting = self._waiting.setdefault(term.node, {})
-        key = (term.statement, term.wrappers, term.factors)
+        key = (term.statement and term.statement.place, term.wrappers, term.factors)  # a loop's turns are one
         waiting[key] = (
             replace(term, weight=linear.compact(term.weight + waiting[key].weight)) if key in waiting else term
         )
@@ -224,7 +227,7 @@ class WeightedSum:
 
     def _is_like_a_kl(self, node: Node) -> bool:
         """Whether it is a total that reads the heads, or a multiple of a sum of such parts."""
-        if not self.step.reads_heads(node) or not self._is_linear(node):
+        if node in self._of_sampler or not self.step.reads_heads(node) or not self._is_linear(node):
             return False
         varying = self._varying(node)
         return node in self._totals or len(varying) > 1 or self._is_like_a_kl(varying[0])
@@ -232,7 +235,7 @@ class WeightedSum:
     def _enter_hinge(self, term: Term) -> bool:
         ends = only_input_of(term.node, self._is_like_a_kl, self.step) if term.node.is_entrywise else []
         inners = {without_offsets(end, self.step) for end in ends}
-        if len(inners) != 1 or term.factors or not inners.isdisjoint(since_layers(self.step.zs)):
+        if len(inners) != 1 or term.factors or not inners.isdisjoint(self._of_sampler):
             return False
         (inner,) = inners
         found = measure_hinge(term.node, inner, self.step)

@@ -78,11 +78,12 @@ def measure_hinge(top: Node, inner: Node, step: Step) -> tuple[float, Hinge] | N
     last = int(np.flatnonzero(coarse)[-1])
     is_capped = last < len(coarse) - 1
     slope = coarse[last - is_capped]
-    straight = np.flatnonzero(np.isclose(coarse, slope, 1e-4))
+    is_straight = np.isclose(coarse, slope, rtol=1e-4, atol=0)
+    straight = np.flatnonzero(is_straight)
     if len(straight) < 3 or straight[-1] < last - 1 or not np.isfinite(coarse).all():
         return None
-    cap = bend(KL_VALUES[last], KL_VALUES[last + 2]) if last < len(coarse) - 1 else None
-    first = int(np.flatnonzero(~np.isclose(coarse[: straight[-1]], slope, 1e-4)).max(initial=-1))
+    cap = bend(KL_VALUES[last], KL_VALUES[last + 2]) if is_capped else None
+    first = int(np.flatnonzero(~is_straight[: straight[-1]]).max(initial=-1))
     floor = bend(KL_VALUES[first], KL_VALUES[first + 2]) if first >= 0 else None
     return float(slope), Hinge(floor, cap, cap is not None and bool((side * now > cap).all()), top.place)
 

@@ -213,7 +213,7 @@ SLIPS = {
     "variance as scale": (
         "sigma",
         lambda f, s, sigma: sigma**2,
-        {"variance-as-scale", "kl-sigma-for-variance", "kl-formula"},
+        {"variance-as-scale", "kl-sigma-for-variance", "kl-formula", "noise-scaled"},
     ),
     "scaled noise": ("noise", lambda f, s, eps: 0.1 * eps, {"noise-scaled", "kl-formula"}),
     "shared noise": ("noise", lambda f, s, eps: 0 * eps + eps.reshape(-1)[0], {"noise-shared"}),
@@ -261,6 +261,7 @@ class Program:
             "averaged kl": is_scale_free and (self.beta != "1" or latents == 2),
             "averaged likelihood": is_scale_free and self.beta != "1",
             "a lost half": self.kl in SAMPLED,
+            "scaled noise": self.kl in SAMPLED,  # a narrower q, whose log q is off by a constant
             "rolled data": rows == 1,
             "sigmoid twice": LIKELIHOODS[self.likelihood][0] != "bits",
         }.get(self.slip, False)
