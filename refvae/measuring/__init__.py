@@ -1,1 +1,1 @@
-"""Measuring someone's VAE: a recorded step, a port of the reference, or one step's arrays. Each gives `Measurements`."""
+"""Turning the user's code into the frozen numbers of `judging.measurements`. Nothing here gives a verdict."""

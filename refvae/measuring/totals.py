@@ -70,8 +70,8 @@ def listed(x: Array, log_cells: Array, ends: Array | None = None) -> Callable[[l
     return table
 
 
-def _log_factorial(x: Array) -> Array:
-    from scipy.special import gammaln
+def log_factorial(x: Array) -> Array:
+    from scipy.special import gammaln  # slow to load, and few models need it
 
     return np.asarray(gammaln(x + 1))
 
@@ -82,7 +82,7 @@ def _counts(has_factorial: bool) -> Domain:
     tail = (FIRST_COUNTS - 0.5) * np.exp(t + step / 2)
     x = np.append(np.arange(float(FIRST_COUNTS)), tail)
     log_cells = np.append(np.zeros(FIRST_COUNTS), np.log(tail * step))
-    log_base = None if has_factorial else lambda x: -_log_factorial(x)
+    log_base = None if has_factorial else lambda x: -log_factorial(x)
     table = listed(x, log_cells + (log_base(x) if log_base else 0), ends=np.arange(len(x)) > len(x) - 10)
     return Domain("the counts", (0, np.inf), True, table, log_base)
 
@@ -108,7 +108,7 @@ class Line(NamedTuple):
             best = heights.argmin(0)[None].clip(1, len(y) - 2)
             low, mode, high = (np.take_along_axis(y, best + shift, 0)[0] for shift in (-1, 0, 1))
             y = np.linspace(low, high, len(y))
-        return mode
+        return np.asarray(mode)
 
     def sign(self, profile: Profile) -> float | None:
         """1 if the scores rise towards both ends, as a loss does, −1 if they fall, and otherwise None."""
@@ -152,12 +152,11 @@ def _levels(data: Array) -> Iterator[Domain]:
                 yield Domain(f"{count} levels from {start} to {stop:.4g}", (start, stop), False, table)
 
 
-def domains(data: Array, is_floating: bool) -> list[Domain]:
+def domains(data: Array, is_floating: bool) -> Iterator[Domain]:
     """The usual ones first. The data may lie outside the one that the code is normalised on, which is then a fault."""
-    counts = [_counts(has_factorial=True), _counts(has_factorial=False)]
-    if not is_floating:
-        return [BITS, *counts]
-    return [BITS, REALS, *counts, UNIT, *_levels(data), POSITIVE, DEVIANCE]
+    yield from (BITS, REALS) if is_floating else (BITS,)
+    yield from (_counts(has_factorial=True), _counts(has_factorial=False))
+    yield from (UNIT, *_levels(data), POSITIVE, DEVIANCE) if is_floating else ()
 
 
 class Total(NamedTuple):
@@ -236,7 +235,7 @@ def total_on(domain: Domain, table: Table, factors: Iterable[float]) -> Total | 
     return None
 
 
-def tables(profiles: list[Profile], candidates: list[Domain]) -> Iterator[tuple[Domain, Table]]:
+def tables(profiles: list[Profile], candidates: Iterable[Domain]) -> Iterator[tuple[Domain, Table]]:
     for domain in candidates:
         with suppress(NotReplayable):  # the code refuses such an x
             if (table := domain.table(profiles)) is not None:

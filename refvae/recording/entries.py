@@ -49,8 +49,8 @@ def is_moved(node: Node) -> bool:
     return node.kind in (Kind.MOVE, Kind.PICK) and not node.is_entrywise and has_fixed_places
 
 
-def origins_at(node: Node, at: Point, replay: Replay) -> Index:
-    """For each entry of a moved node, the one that it takes, among its operands' entries one after another.
+def origins_at(node: Node, points: list[Point], replay: Replay) -> Index:
+    """At each point, for each entry of a moved node, the one that it takes among its operands' entries in a row.
 
     It is found by moving the entries' own numbers. These end in a quarter, which tells them from padding.
     """
@@ -61,7 +61,7 @@ def origins_at(node: Node, at: Point, replay: Replay) -> Index:
         numbered.append(Node(Kind.GIVEN, (), operand.shape, "float64", value=numbers))
         start += operand.size
     moved = Node(node.kind, (*numbered, *node.inputs[len(numbered) :]), node.shape, "float64", node.compute)
-    found = replay.value(moved, at).ravel()
+    found = np.array([replay.value(moved, at).ravel() for at in points])
     for each in numbered:
         each.value = None
     return np.where(found % 1 == 0.25, found, NOWHERE).astype(np.intp)
@@ -75,7 +75,7 @@ def moved_from(node: Node, index: Index, replay: Replay) -> list[tuple[Node, Ind
         origins = 0 * index
     else:
         if node not in _ORIGINS:
-            _ORIGINS[node] = origins_at(node, {}, replay)
+            (_ORIGINS[node],) = origins_at(node, [{}], replay)
         origins = _ORIGINS[node][index]
     found = []
     start = 0

@@ -13,7 +13,7 @@ from refvae.measuring.step.terms import Term
 from refvae.recording.entries import NOWHERE, Index, broadcast_index, lane_entries, lane_of, origins_at, traced_back
 from refvae.recording.excerpt import Excerpt, can_be_cut
 from refvae.recording.graph import LEARNED, Node, following, since_layers
-from refvae.recording.replay import NotReplayable, Point
+from refvae.recording.replay import NotReplayable, Point, filled
 
 MOST_CELLS = 96
 MOST_ENTRIES = 100_000  # that the cells may read, when each reads a whole softmax
@@ -54,24 +54,13 @@ class Cells:
         self._between = following(
             [piece.x], [each for each in piece.path if (each.live or not each.axes) and each not in held]
         )
-        statistics = [
-            node
-            for node in piece.path
-            if node.live and node.axes and node in self._between and node.size < piece.x.size
-        ]
-        if (
-            not piece.picks
-            and any(node.size > 1 or node is first for node in statistics)
-            and not self._is_mixture(statistics)
-        ):
+        sums = [node for node in self._between if node.live and node.axes and node.size < piece.x.size]
+        is_mixture = all(node.size >= first.size > 1 for node in sums)
+        if not (piece.picks or is_mixture) and any(node.size > 1 or node is first for node in sums):
             raise Unmeasurable("not-entrywise", place=first.place)
-        self._statistics = [node for node in statistics if node.size == 1]  # such as a σ that is fitted to the batch
+        self._statistics = [node for node in sums if node.size == 1]  # such as a σ that is fitted to the batch
         self.index = self._choose(class_axis)
-        self.unit = (
-            np.broadcast_to(self.weight, first.shape)[np.unravel_index(self.index, first.shape)]
-            if first.shape
-            else self.weight.ravel()
-        )
+        self.unit = np.broadcast_to(self.weight, first.shape).flat[self.index]
 
         wanted, self._weights = zip(*map(self._aligned, piece.all_terms), strict=True)
         choices = {pick: self._class_axis(pick) for pick in piece.picks}
@@ -87,9 +76,6 @@ class Cells:
         if not choices:
             self._columns = self.excerpt.position(piece.x, self.entries_of(piece.x))
             self.x = self.excerpt.recorded[piece.x][self._columns]
-
-    def _is_mixture(self, sums: list[Node]) -> bool:
-        return all(node.size >= self.piece.first.size > 1 for node in sums)
 
     def _choose(self, class_axis: int | None) -> Index:
         piece = self.piece
@@ -145,15 +131,11 @@ class Cells:
         indices = [each for each in pick.inputs[1:] if step.data.get(each)]
         forms = [node for each in indices for node in forms_of(each, step)]
         labels = [node for node in forms if not any(each in forms for each in node.operands)]
-        shape = pick.inputs[0].shape
-        picked = np.unravel_index(origins_at(pick, {}, step.replay).clip(0), shape)
-        for label in (0.0, 1.0):
-            other = np.unravel_index(
-                origins_at(pick, dict.fromkeys(labels, np.array(label)), step.replay).clip(0), shape
-            )
-            axes = [axis for axis in range(len(shape)) if (picked[axis] != other[axis]).any()]
-            if len(axes) == 1:
-                return axes[0]
+        origins = origins_at(pick, [{}, filled(labels, 0), filled(labels, 1)], step.replay)
+        picked, *others = np.stack(np.unravel_index(origins.clip(0), pick.inputs[0].shape), axis=1)
+        for other in others:
+            if len(axes := np.flatnonzero((picked != other).any(1))) == 1:
+                return int(axes[0])
         raise Unmeasurable("not-entrywise", place=pick.place)
 
     def scores(self, probe: Point, x: Array | None = None) -> Array:
@@ -163,9 +145,8 @@ class Cells:
             at[self.piece.x] = np.tile(self.excerpt.recorded[self.piece.x], (len(x), 1))
             at[self.piece.x][:, self._columns] = x
         values = self.excerpt.values(at)
-        total = sum(
-            np.where(weight != 0, weight * value, 0) for weight, value in zip(self._weights, values, strict=True)
-        )
+        pairs = zip(self._weights, values, strict=True)
+        total = np.asarray(sum(np.where(weight != 0, weight * value, 0) for weight, value in pairs))
         return np.broadcast_to(total, (len(total) if x is None else len(x), len(self.index)))
 
     def _probe(self, low: float, high: float) -> Point:
@@ -174,12 +155,10 @@ class Cells:
             entries = self.excerpt.entries[leaf]
             amounts = self.step.rng.uniform(low, high, len(entries))
             is_computed = leaf.kind not in LEARNED and leaf not in self.step.zs
-            is_positive = is_computed and (self.excerpt.recorded[leaf] > 0).all()
-            probe[leaf] = (
-                self.excerpt.recorded[leaf] * np.exp(amounts / 2)
-                if is_positive
-                else self.step.moved(leaf, amounts, entries)
-            )
+            if is_computed and (self.excerpt.recorded[leaf] > 0).all():
+                probe[leaf] = self.excerpt.recorded[leaf] * np.exp(amounts / 2)
+            else:
+                probe[leaf] = self.step.moved(leaf, amounts, entries)
         return probe
 
     def _is_defined(self, probe: Point) -> bool:

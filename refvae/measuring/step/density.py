@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from refvae.distributions import Density as Shipped
 from refvae.distributions.gaussian import Gaussian
 from refvae.distributions.laplace import Laplace
 from refvae.distributions.negative_binomial import NegativeBinomial
 from refvae.distributions.poisson import Poisson
 from refvae.judging.measurements import Comparison, Proof
-from refvae.layout import Array
+from refvae.layout import Array, Arrays
 from refvae.measuring import totals
 from refvae.measuring.gaps import Unmeasurable
 from refvae.measuring.step.cells import Cells
@@ -66,7 +67,7 @@ def _name(total: Total) -> str:
     (mean,), (variance,) = moments(table, total.factor)
     x = np.broadcast_to(table.x[0], shares.shape)
     own = -table.scores[0] / total.factor - log_total + (total.domain.log_base(x) if total.domain.log_base else 0)
-    candidates = {}
+    candidates: dict[str, tuple[Shipped, Arrays]] = {}
     if total.domain is REALS:
         candidates["Gaussian"] = Gaussian(), {"mean": mean, "log_var": np.log(variance)}
         candidates["Laplace"] = Laplace(), {"mean": mean, "log_scale": np.log(variance / 2) / 2}
@@ -75,9 +76,8 @@ def _name(total: Total) -> str:
         dispersion = np.log(mean**2 / (variance - mean))
         candidates["negative binomial"] = NegativeBinomial(), {"log_mean": np.log(mean), "log_dispersion": dispersion}
     for name, (density, heads) in candidates.items():
-        shipped, _ = density.log_density(
-            x[..., None], {head: 0 * x[..., None] + each[:, None] for head, each in heads.items()}
-        )
+        at_every_x = {head: (0 * x + each)[..., None] for head, each in heads.items()}
+        shipped, _ = density.log_density(x[..., None], at_every_x)
         if np.nanmedian(np.nansum(shares * np.abs(own - shipped), axis=0) + 0 * log_total + 0 * shipped[0]) < 1e-3:
             return name
     slopes = np.diff(own[100:156:11], axis=0) / np.diff(x[100:156:11], axis=0) if total.domain is UNIT else None
@@ -185,9 +185,8 @@ def find_density(piece: Piece) -> Density | NoDensity:
         return _of_labels(cells)
     tried = []
     by_classes = []
-    for domain, table in totals.tables(
-        profiles_of(cells, cells.probes), totals.domains(cells.x[cells.counts], piece.x.floating)
-    ):
+    domains = totals.domains(cells.x[cells.counts], piece.x.floating)
+    for domain, table in totals.tables(profiles_of(cells, cells.probes), domains):
         if total := totals.total_on(domain, table, USUAL_FACTORS):
             return Density(cells, total, _name(total))
         tried.append((domain, table))

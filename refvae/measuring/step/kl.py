@@ -1,4 +1,4 @@
-"""Measuring the KL of a group of Gaussian latents: first looking for a right one among its terms, and then for a slip."""
+"""Measuring the KL of a group of Gaussian latents: looking for a right one among its terms, and then for a slip."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -56,7 +56,7 @@ def _is_pointwise(gauge: Gauge, fit: Fit) -> bool:
 
 
 def _right_kl(gauge: Gauge, loss: WeightedSum) -> FoundKl | None:
-    """The terms as a KL to a Gaussian prior, if they are one at the batch, near the prior, far from it, and for any prior."""
+    """The terms as a KL to a Gaussian prior, if they are one at the batch, near and far, and for a fresh prior."""
     fit = fit_kl(gauge, gauge.batch)
     if fit is None or not fit.has_one_variance:
         return None

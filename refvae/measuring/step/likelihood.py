@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from refvae.measuring.step.pieces import Piece
 from refvae.measuring.step.sample import is_function_of
 from refvae.measuring.step.step import distinct_size, layer_name
 from refvae.measuring.step.terms import WeightedSum, place_of, weights_of
-from refvae.measuring.totals import BITS, REAL_LINE, REALS
+from refvae.measuring.totals import BITS, REAL_LINE, REALS, log_factorial
 from refvae.recording.graph import Kind, Node, since_layers
 from refvae.recording.replay import Flow, NotReplayable, Point, filled
 from refvae.special import sigmoid, softplus
@@ -35,7 +35,7 @@ WITH_ONE_HEAD: dict[str, Shipped] = {
     "continuous Bernoulli": ContinuousBernoulli(),
     "Poisson": Poisson(),
 }
-SCALE_KINDS = {"Gaussian": "variance", "Laplace": "Laplace scale"}
+SCALE_KINDS: dict[str, Literal["variance", "Laplace scale"]] = {"Gaussian": "variance", "Laplace": "Laplace scale"}
 
 
 class Scored(NamedTuple):
@@ -111,9 +111,8 @@ def _edges(density: Density, layer: Node, loss: WeightedSum) -> Iterator[Edge]:
     shipped = WITH_ONE_HEAD[density.name]
     ((head, edges),) = shipped.edges.items()
     entries = cells.entries_of(layer)[cells.counts]
-    is_head = np.allclose(
-        _means(density, [_at_output(cells, layer, 0.7)]), shipped.mean({head: np.array(0.7)}), atol=1e-4
-    )
+    means = _means(density, [_at_output(cells, layer, 0.7)])
+    is_head = np.allclose(means, shipped.mean({head: np.array(0.7)}), atol=1e-4)
     if not is_head or layer.size < piece.first.size or entries.min() < 0:
         return
     values = np.resize(np.array(edges, float), len(entries))
@@ -144,13 +143,9 @@ def _with_reach(likelihood: Likelihood, density: Density, loss: WeightedSum) -> 
         likelihood = _with_learned_scale(likelihood, density)
     if layer := _only_layer(cells):
         means = _means(density, [_at_output(cells, layer, 0.7)])
-        links = [
-            name.format(layer_name(layer))
-            for name, mean in LINKS.items()
-            if means.size and np.allclose(means, mean, atol=1e-4)
-        ]
+        link = "".join(name for name, mean in LINKS.items() if means.size and np.allclose(means, mean, atol=1e-4))
         edges = tuple(_edges(density, layer, loss)) if density.name in WITH_ONE_HEAD else ()
-        likelihood = replace(likelihood, link="".join(links), edges=edges)
+        likelihood = replace(likelihood, link=link.format(layer_name(layer)), edges=edges)
     return likelihood
 
 
@@ -175,9 +170,8 @@ def cell_weights(piece: Piece, has_inner_mask: bool) -> Array:
     if not has_inner_mask:
         return weight
     nodes = [term.node for term in piece.terms]
-    first, second = (
-        np.array(piece.step.replay.values(nodes, piece.step.fresh(piece.outputs, 0.1, 0.9))) for _ in range(2)
-    )
+    step = piece.step
+    first, second = (np.array(step.replay.values(nodes, step.fresh(piece.outputs, 0.1, 0.9))) for _ in range(2))
     return np.asarray(weight * np.nan_to_num(first - second).any(0))
 
 
@@ -187,11 +181,9 @@ def _data(density: Density) -> Data | None:
         return None
     x = cells.x if density.class_axis is not None else cells.x[cells.counts]
     everything = cells.step.replay.recorded(cells.piece.x) if cells.weight.all() and cells.counts.all() else x
-    bulk = np.quantile(x, [0.02, 0.98])
+    low, high = np.quantile(x, [0.02, 0.98])
     some = everything.ravel()[:: everything.size // 100_000 + 1]
-    return Data(
-        float(everything.min()), float(everything.max()), (bulk[0], bulk[1]), float(some.std()), not (some % 1).any()
-    )
+    return Data(float(everything.min()), float(everything.max()), (low, high), float(some.std()), not (some % 1).any())
 
 
 def _is_softmax_of_one_hot(density: Density) -> bool:
@@ -209,59 +201,53 @@ def _is_softmax_of_one_hot(density: Density) -> bool:
 
 def _constant(density: Density, weight: Array, loss: WeightedSum) -> float | None:
     """What the terms add to the value, beside the weighted −log density; None if that differs from cell to cell."""
-    from scipy.special import gammaln
-
     piece = density.cells.piece
-    log_total = density.total.log_total[np.isfinite(density.total.log_total)]
-    if np.ptp(log_total) > 1e-3:
+    log_totals = density.total.log_total[np.isfinite(density.total.log_total)]
+    if np.ptp(log_totals) > 1e-3:
         return None
+    log_total = float(log_totals.mean())
     own = loss.constant_of(piece.all_terms)
-    total_weight = linear.total_of(weight, piece.first)
-    if density.total.domain.log_base is None and density.class_axis is None:
-        return own - total_weight * float(log_total.mean())
+    log_base, axis = density.total.domain.log_base, density.class_axis
+    if log_base is None and axis is None:
+        return own - linear.total_of(weight, piece.first) * log_total
     if distinct_size(piece.x) < piece.first.size and weight.size > 1:
         return None
     x = piece.step.replay.recorded(piece.x)
     x = x.reshape(piece.first.shape) if x.size == piece.first.size else x
-    if density.total.domain.log_base:
-        return (
-            own
-            + linear.total_of(np.nan_to_num(weight * density.total.domain.log_base(x)), piece.first)
-            - total_weight * float(log_total.mean())
-        )
+    if log_base:
+        return own + linear.total_of(weight * (np.nan_to_num(log_base(x)) - log_total), piece.first)
     if x.shape != piece.first.shape:
-        return own if density.name == "categorical" and abs(log_total.mean()) < 1e-3 else None
-    draws = x.sum(density.class_axis, keepdims=True)
-    classes = piece.first.shape[density.class_axis or 0]
-    of_rows = (
-        (gammaln(draws + 1) - draws * log_total.mean()) / classes - gammaln(x + 1)
-        if density.name == "multinomial"
-        else -draws * log_total.mean() / classes
-    )
-    return own + linear.total_of(weight * of_rows, piece.first)
+        return own if density.name == "categorical" and abs(log_total) < 1e-3 else None
+    draws = x.sum(axis, keepdims=True)
+    classes = x.size // draws.size
+    of_cells = -draws * log_total / classes
+    if density.name == "multinomial":
+        of_cells = of_cells + log_factorial(draws) / classes - log_factorial(x)
+    return own + linear.total_of(weight * of_cells, piece.first)
+
+
+def _spelled_out(kind: Literal["variance", "Laplace scale"], value: float, constant: float) -> tuple[float, ...]:
+    """The scales that the code may have been written with, given its constant for each cell.
+
+    The code of a scale s has the constant W' log_normaliser(s) beside the error, with W' = W s / value. Solve for s.
+    """
+    from scipy.special import lambertw
+
+    is_gaussian = kind == "variance"
+    offset = (constant + log_normaliser(kind, value)) * value * (2 if is_gaussian else 1)
+    if abs(offset) <= 1e-5 * value:
+        return ()
+    roots = [offset / lambertw(offset * (2 * np.pi if is_gaussian else 2), branch) for branch in (0, -1)]
+    return tuple(float(root.real) for root in roots if abs(root.imag) < 1e-9 and root.real > 0)
 
 
 def _scale(density: Density, data: Data | None, constant: float | None, total_weight: float) -> Scale:
-    from scipy.special import lambertw
-
     if density.name not in SCALE_KINDS:
         return Scale("other", 1 / abs(density.total.factor))
+    kind = SCALE_KINDS[density.name]
     variance = float(np.nanmean(moments(density.total.table.first(1), density.total.factor)[1]))
-    is_gaussian = density.name == "Gaussian"
-    value = variance if is_gaussian else (variance / 2) ** 0.5
-    kind = "variance" if is_gaussian else "Laplace scale"
-    # The code of a scale s has the constant W' log_normaliser(s) beside the error, with W' = W s / value. Solve for s.
-    offset = (
-        0.0
-        if constant is None
-        else (constant / total_weight + log_normaliser(kind, value)) * value * (2 if is_gaussian else 1)
-    )
-    roots = (
-        [offset / lambertw(offset * (2 * np.pi if is_gaussian else 2), branch) for branch in (0, -1)]
-        if abs(offset) > 1e-5 * value
-        else []
-    )
-    spelled_out = tuple(float(root.real) for root in roots if abs(root.imag) < 1e-9 and root.real > 0)
+    value = variance if kind == "variance" else (variance / 2) ** 0.5
+    spelled_out = () if constant is None else _spelled_out(kind, value, constant / total_weight)
     return Scale(kind, float(f"{value:.6g}"), spelled_out, data.sd**2 if data else np.nan)
 
 

@@ -92,25 +92,16 @@ def _borrowed(piece: Piece, other: Option) -> Option:
     if not isinstance(other.found, Scored):
         return Option(piece, other.found)
     own = replace(piece, normalisers=piece.normalisers if other.found.piece.normalisers else ())
-    factor = other.found.likelihood.weight / float(
-        np.abs(other.piece.terms[0].weight)[other.piece.terms[0].weight != 0].mean()
-    )
-    weight = factor * cell_weights(
-        own,
-        has_inner_mask=other.found.likelihood.entries < other.piece.first.size
-        and bool(other.piece.terms[0].weight.all()),
-    )
+    theirs = other.found.likelihood
+    their_weight = np.abs(other.piece.terms[0].weight)
+    has_inner_mask = theirs.entries < other.piece.first.size and bool(their_weight.all())
+    weight = theirs.weight / their_weight[their_weight != 0].mean() * cell_weights(own, has_inner_mask)
     counting = weight[weight != 0]
     entries = piece.first.size * counting.size / weight.size
-    theirs = other.found.likelihood
-    constant = (
-        None
-        if theirs.constant is None or (theirs.constant and theirs.is_discrete)
-        else theirs.constant * entries / theirs.entries
-    )
-    likelihood = replace(
-        theirs, entries=entries, weight=float(counting.mean()) if counting.size else theirs.weight, constant=constant
-    )
+    likelihood = replace(theirs, entries=entries, weight=float(counting.mean()) if counting.size else theirs.weight)
+    if theirs.constant:  # a discrete density's depends on the data
+        constant = None if theirs.is_discrete else theirs.constant * entries / theirs.entries
+        likelihood = replace(likelihood, constant=constant)
     return Option(own, Scored(own, likelihood, weight, other.found.classes))
 
 
@@ -124,7 +115,7 @@ def likelihood_readings(roles: Roles, loss: WeightedSum) -> Iterator[list[Option
     spare: list[Term] = [term for term in (*roles.rest, *roles.scoring) if term not in used]
     rivals: dict[object, list[Option]] = {}  # the options for the same data from the same draws
     measured: dict[object, list[list[Option]]] = {}  # by site
-    for piece in with_normalisers(pieces, spare, step):
+    for piece in with_normalisers(pieces, spare):
         alike = measured.setdefault((*(term.node.place for term in piece.all_terms), piece.first.shape[1:]), [])
         is_borrowed = len(alike) >= MOST_MEASURED_A_SITE and all(len(options) == 1 for options in alike)
         alike.append([_borrowed(piece, alike[0][0])] if is_borrowed else _options(piece, loss))
@@ -135,8 +126,6 @@ def likelihood_readings(roles: Roles, loss: WeightedSum) -> Iterator[list[Option
     largest = max(piece.batch.size for piece in pieces)
     for reading in readings:
         yield reading
-        without_labels = [
-            option for option in reading if option.piece.batch.size * 4 > largest or not option.piece.is_a_label
-        ]
+        without_labels = [each for each in reading if each.piece.batch.size * 4 > largest or not each.piece.is_a_label]
         if len(without_labels) < len(reading):
             yield without_labels

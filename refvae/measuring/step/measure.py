@@ -1,12 +1,12 @@
 """Measuring a recorded step: guess the terms' roles, and measure each part under each reading of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from refvae.judging.measurements import Balance, FurtherTerm, Gap, Kl, Likelihood, Measurements, Sample
+from refvae.judging.measurements import Balance, FurtherTerm, Gap, Kl, Likelihood, Measurements, Pool, Sample
 from refvae.measuring.gaps import Unmeasurable, attempt
 from refvae.measuring.step import linear
 from refvae.measuring.step.gradients import own_flow
@@ -23,6 +23,7 @@ from refvae.measuring.step.sampler import Sampler
 from refvae.measuring.step.step import Step
 from refvae.measuring.step.terms import Term, WeightedSum, place_of
 from refvae.measuring.step.weights import Posterior, common, distinct, sum_at_the_batch
+from refvae.measuring.step.wrappers import Wrapper
 from refvae.recording.graph import Kind, Recording, following, history, learned_inputs, since_layers
 
 
@@ -50,15 +51,12 @@ def _refuse_a_hidden_kl(sampler: Sampler, roles: Roles) -> None:
     step = sampler.step
     if step.recording.is_partial:
         raise Unmeasurable("kl-elsewhere", "a second backward pass, for which this one keeps its graph,")
+    scored = step.outputs(term.node for term in roles.scoring)
     for decision in step.recording.decisions:
         tests_a_total = any(node.live and node.floating and node.size == 1 for node in since_layers([decision]))
-        if (
-            tests_a_total
-            and not set(learned_inputs([decision])).isdisjoint(sampler.heads)
-            and not set(learned_inputs([decision])) & set(step.outputs(term.node for term in roles.scoring))
-        ):
+        read = set(learned_inputs([decision]))
+        if tests_a_total and not read.isdisjoint(sampler.heads) and read.isdisjoint(scored):
             raise Unmeasurable("kl-elsewhere", "a number that Python code tested, as free bits do,", decision.place)
-    scored = step.outputs(term.node for term in roles.scoring)
     after_heads = following(sampler.heads, step.nodes) - following(scored, step.nodes)
     for term in roles.rest:
         if not step.reads[term.node].scored and not after_heads.isdisjoint(step.outputs([term.node])):
@@ -85,7 +83,7 @@ def _kl_of(
     )
     if sample.link == "fixed" and any(node.kind is Kind.LAYER for node in beside_heads):
         raise Unmeasurable("kl-elsewhere", "a further term, which may read another σ,")
-    for wrapper in dict.fromkeys(wrapper for term in found.terms for wrapper in term.wrappers if wrapper.is_pool):
+    for wrapper in _pools_around(found.terms):
         form = encoder_gradient(LogWeights(wrapper, step), found.kl.form, sampler)
         found = found._replace(kl=replace(found.kl, form=form))
     return found
@@ -121,68 +119,53 @@ def _raw_weights(latents: list[Latents], reading: list[Option]) -> str:
     """For a balance that cannot be judged: how the KL stands to the terms that score the data."""
     kl = next((common(np.abs(each.kl.weight)) for each in latents if isinstance(each.kl, FoundKl)), None)
     term = next((common(np.abs(option.piece.terms[0].weight)) for option in reading), None)
-    return (
-        f". As measured, the KL has {kl / term:.6g} times the weight of each entry of the data's term"
-        if kl and term
-        else ""
-    )
+    if not (kl and term):
+        return ""
+    return f". As measured, the KL has {kl / term:.6g} times the weight of each entry of the data's term"
+
+
+def _pools_around(terms: Iterable[Term]) -> list[Wrapper]:
+    return list(dict.fromkeys(wrapper for term in terms for wrapper in term.wrappers if wrapper.is_pool))
+
+
+def _pool(terms: list[Term], posteriors: list[Posterior], step: Step) -> Pool | None:
+    """The importance-weighted bound, if there is one. Several of them, as in a loop, have to be alike."""
+    pools = []
+    for wrapper in _pools_around(terms):
+        inside = [each for each in posteriors if any(wrapper in _pools_around(one.piece.terms) for one in each.scored)]
+        pools.append(measure_pool(LogWeights(wrapper, step), (inside or posteriors)[0]))
+    if not pools:
+        return None
+    bare = [replace(pool, proof=(), constant=0, underflows_at=None, place=None) for pool in pools]
+    if len({replace(pool, temperature=round(pool.temperature, 6)) for pool in bare}) > 1:
+        raise Unmeasurable("not-a-bound")
+    proof = tuple(comparison for pool in pools for comparison in pool.proof)
+    return replace(pools[0], constant=sum(pool.constant for pool in pools), proof=proof)
 
 
 def _balance(latents: list[Latents], reading: list[Option], loss: WeightedSum) -> Balance:
     scored = [option.found for option in reading if isinstance(option.found, Scored) and option.found.weight.any()]
-    is_kl_known = all(isinstance(each.kl, FoundKl) or each.kl.reason == "no-kl" for each in latents)
-    if (
-        not (latents and is_kl_known and scored and all(isinstance(option.found, Scored) for option in reading))
-        or loss.step.other_latents
-    ):
+    is_likelihood_known = scored and all(isinstance(option.found, Scored) for option in reading)
+    is_kl_known = latents and all(isinstance(each.kl, FoundKl) or each.kl.reason == "no-kl" for each in latents)
+    if not (is_kl_known and is_likelihood_known) or loss.step.other_latents:
         raise Unmeasurable("needs-both", _raw_weights(latents, reading))
+    kls = [each.kl for each in latents if isinstance(each.kl, FoundKl)]
     posteriors = _posteriors(latents, scored)
-    kl_terms = [term for posterior in posteriors for term in posterior.kl_terms]
+    kl_terms = [term for kl in kls for term in kl.terms]
     likelihood_terms = [term for each in scored for term in each.piece.all_terms]
-    pools = []
-    for wrapper in dict.fromkeys(
-        wrapper for term in (*likelihood_terms, *kl_terms) for wrapper in term.wrappers if wrapper.is_pool
-    ):
-        inside = [
-            each
-            for each in posteriors
-            if any(wrapper in term.wrappers for one in each.scored for term in one.piece.terms)
-        ]
-        pools.append(measure_pool(LogWeights(wrapper, loss.step), (inside or posteriors)[0]))
-    if (
-        len(
-            {
-                replace(
-                    pool, proof=(), constant=0, temperature=round(pool.temperature, 6), underflows_at=None, place=None
-                )
-                for pool in pools
-            }
-        )
-        > 1
-    ):
-        raise Unmeasurable("not-a-bound")
-    pool = (
-        replace(pools[0], constant=sum(each.constant for each in pools), proof=sum((each.proof for each in pools), ()))
-        if pools
-        else None
-    )
-
+    pool = _pool([*likelihood_terms, *kl_terms], posteriors, loss.step)
     meeting = loss.meeting_place(likelihood_terms, kl_terms)
     further = [term for term in loss.terms if term not in kl_terms and term not in likelihood_terms]
-    of_parts = [
-        *(each.kl.terms for each in latents if isinstance(each.kl, FoundKl)),
-        *(each.piece.all_terms for each in scored),
-        further,
-    ]
-    of_each_piece = {frozenset(id(each) for each in posterior.scored): posterior.rows for posterior in posteriors}
-    kl_size = sum(float(np.abs(each.kl.weight).sum()) for each in latents if isinstance(each.kl, FoundKl))
+    parts = [*(kl.terms for kl in kls), *(each.piece.all_terms for each in scored), further]
+    rows_by_pieces = {frozenset(map(id, posterior.scored)): posterior.rows for posterior in posteriors}
+    kl_size = sum(float(np.abs(kl.weight).sum()) for kl in kls)
     return Balance(
         distinct([weighing for posterior in posteriors for weighing in posterior.weighings()]),
         (sum_at_the_batch(loss),),
         meeting.place if meeting else place_of(likelihood_terms),
         pool,
-        row_counts=(posteriors[0].rows, sum(of_each_piece.values())),
-        constant=sum(loss.constants.values()) - sum(map(loss.constant_of, of_parts)),
+        row_counts=(posteriors[0].rows, sum(rows_by_pieces.values())),
+        constant=sum(loss.constants.values()) - sum(map(loss.constant_of, parts)),
         slack=2e-3 * kl_size + 1e-4 * sum(abs(linear.total_of(each.weight, each.piece.first)) for each in scored),
     )
 
@@ -234,17 +217,13 @@ def measure(recording: Recording, beta: float) -> Iterator[Measurements]:
     for reading in [[]] if isinstance(readings, Gap) else readings:
         likelihoods = [readings] if isinstance(readings, Gap) else [option.measured for option in reading]
         pieces = [option.found.piece if isinstance(option.found, Scored) else option.piece for option in reading]
-        judged = [
-            *of_latents,
-            *(term for piece in pieces for term in piece.all_terms),
-            *([] if reading else roles.scoring),
-        ]
+        of_likelihood = [term for piece in pieces for term in piece.all_terms] or roles.scoring
         yield Measurements(
             tuple(samples),
             tuple(kls),
             tuple(likelihoods),
             attempt(_balance, latents, reading, loss),
-            _further(loss, judged),
+            _further(loss, [*of_latents, *of_likelihood]),
             is_evaluation=step.is_evaluation,
             is_lowered=recording.is_lowered,
             unseen=("noise-reused", *(() if all(map(is_affordable, pieces)) else ("rows-mixed",))),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import combinations
 
 from refvae.measuring.step.roles import Roles, connected
 from refvae.measuring.step.step import Step, distinct_size
@@ -57,11 +58,8 @@ class Piece:
             node for node in picks if any(self.step.data.get(each) for each in node.inputs[1:] if each.dtype != "bool")
         ]
         other_data = [each for each in self.joints if not any(each in node.inputs for node in picks) and each.floating]
-        return (
-            []
-            if any(distinct_size(each) >= self.first.size > 1 and not self._is_mask(each) for each in other_data)
-            else labelled
-        )
+        is_large = [distinct_size(each) >= self.first.size > 1 for each in other_data if not self._is_mask(each)]
+        return [] if any(is_large) else labelled
 
     @cached_property
     def joints(self) -> list[Node]:
@@ -99,14 +97,10 @@ class Piece:
         """The data in the last form that it shares with the encoder's input; or else in its first."""
         forms = forms_of(self._main_joint, self.step)
         shared = [node for node in forms if node in self.step.encoded and node.dtype != "bool"]
-        return (
-            max(
-                shared,
-                key=lambda node: (node.size >= min(self.first.size, distinct_size(self._main_joint)), node.order),
-            )
-            if shared
-            else max(forms, key=lambda node: node.size)
-        )
+        if not shared:
+            return max(forms, key=lambda node: node.size)
+        whole = min(self.first.size, distinct_size(self._main_joint))
+        return max(shared, key=lambda node: (node.size >= whole, node.order))
 
     @property
     def is_encoded(self) -> bool:
@@ -124,9 +118,13 @@ class Piece:
         ]
 
     @property
+    def scores_a_mask(self) -> bool:
+        return self._is_mask(self._main_joint)
+
+    @property
     def masks(self) -> list[Node]:
         """The uses of the data that are made of comparisons, if it has others."""
-        return [] if self._is_mask(self._main_joint) else [joint for joint in self._uses if self._is_mask(joint)]
+        return [] if self.scores_a_mask else [joint for joint in self._uses if self._is_mask(joint)]
 
     @cached_property
     def x(self) -> Node:
@@ -173,17 +171,13 @@ def find_pieces(roles: Roles, step: Step) -> list[Piece]:
     alike: dict[object, list[Term]] = {}
     for alone in (Piece(step, (term,)) for term in roles.scoring):
         if alone.joints:
-            alike.setdefault((alone.coverage, alone.latents, alone.first.size, bool(alone.picks)), []).append(
-                alone.terms[0]
-            )
+            cells = (alone.coverage, alone.latents, alone.first.size, bool(alone.picks))
+            alike.setdefault(cells, []).extend(alone.terms)
     pieces = []
     for waiting in alike.values():
         while waiting:
-            seeds = [
-                term
-                for term in waiting
-                if term is waiting[0] or (term.statement and term.statement is waiting[0].statement)
-            ]
+            seeds = [term for term in waiting if term.statement and term.statement is waiting[0].statement]
+            seeds = seeds or waiting[:1]
             linked = connected(seeds, [*waiting, *roles.rest], step)
             terms = [term for term in waiting if term in seeds or term in linked]
             waiting = [term for term in waiting if term not in terms]
@@ -196,7 +190,7 @@ def modelled(pieces: list[Piece]) -> list[Piece]:
     if not pieces:
         return []
     step = pieces[0].step
-    direct = [piece for piece in pieces if piece.is_encoded and not piece._is_mask(piece._main_joint)]
+    direct = [piece for piece in pieces if piece.is_encoded and not piece.scores_a_mask]
     from_encoded = [piece for piece in pieces if not step.encoded.isdisjoint(step.data[piece.x])]
     largest = max(piece.batch.size for piece in pieces)
     if direct and max(piece.batch.size for piece in direct) * 4 < largest and not set(direct) >= set(from_encoded):
@@ -209,51 +203,38 @@ def modelled(pieces: list[Piece]) -> list[Piece]:
     scored = {piece.identity for piece in direct}
     covered = sum(node.size for node in scored)
     is_whole = covered >= max(piece.batch.size for piece in direct)
-    labels = [
-        piece for piece in from_encoded if piece.picks and piece not in direct and not is_whole
-    ]  # one-hot columns
-    return [piece for piece in pieces if piece in direct or piece in labels]
+    one_hot_columns = [piece for piece in from_encoded if piece.picks and not is_whole]
+    return [piece for piece in pieces if piece in direct or piece in one_hot_columns]
 
 
-def with_normalisers(pieces: list[Piece], spare: list[Term], step: Step) -> list[Piece]:
-    """Each piece with the `spare` terms that read its outputs alone."""
-    own = []
-    for piece in pieces:
-        outputs = set(piece.outputs)
-        reads_x = following([piece.x], since_layers(term.node for term in spare))
-        linked = connected(piece.terms, spare, step)
-        own.append(
-            tuple(
-                term
-                for term in linked
-                if set(step.outputs([term.node])) <= outputs
-                and (term.node not in reads_x or step.reads[term.node].scored < piece.first.size)
-            )
-        )
+def _normalisers(piece: Piece, spare: list[Term]) -> tuple[Term, ...]:
+    step = piece.step
+    outputs = set(piece.outputs)
+    reads_x = following([piece.x], since_layers(term.node for term in spare))
+    linked = [term for term in connected(piece.terms, spare, step) if outputs.issuperset(step.outputs([term.node]))]
+    return tuple(term for term in linked if term.node not in reads_x or step.reads[term.node].scored < piece.first.size)
+
+
+def with_normalisers(pieces: list[Piece], spare: list[Term]) -> Iterator[Piece]:
+    """Each piece with the `spare` terms that read its outputs alone. Pieces share such a term by their weights."""
+    own = [set(_normalisers(piece, spare)) for piece in pieces]
     totals = [abs(piece.terms[0].weight.mean()) * piece.first.size for piece in pieces]
-    shares = []
-    for total, terms in zip(totals, own, strict=True):
-        shared = [term for term in terms if term.node.size == 1 or sum(term in other for other in own) > 1]
-        shares.append(
-            total
-            / sum(each for each, other in zip(totals, own, strict=True) if other is terms or set(shared) & set(other))
-        )
-    return [
-        replace(piece, normalisers=terms, share=share) for piece, terms, share in zip(pieces, own, shares, strict=True)
-    ]
+    for piece, total, terms in zip(pieces, totals, own, strict=True):
+        of_sharers = sum(each for each, other in zip(totals, own, strict=True) if other is terms or terms & other)
+        yield replace(piece, normalisers=tuple(term for term in spare if term in terms), share=total / of_sharers)
 
 
 def variants(piece: Piece) -> Iterator[Piece]:
-    """The piece as it is; with its masks held; with its data as it came; and without one normaliser or all, which might be further terms."""
-    yield piece
+    """The piece as it is, with its masks held, and with its data as it came; then without some normalisers too.
+
+    A term that was taken for a normaliser may be a further term, such as a penalty on the outputs.
+    """
+    forms = [piece]
     if piece.masks:
-        yield replace(piece, holds_masks=True)
+        forms.append(replace(piece, holds_masks=True))
     if any(node.kind is not Kind.MOVE for node in since_layers([piece.x], [piece.identity])[1:] if node.inputs):
-        yield replace(piece, undoes_changes=True)
-    normalisers = piece.normalisers
-    if 1 < len(normalisers) <= 4:
-        yield from (
-            replace(piece, normalisers=tuple(each for each in normalisers if each is not out)) for out in normalisers
-        )
-    if normalisers:
-        yield replace(piece, normalisers=())
+        forms.append(replace(piece, undoes_changes=True))
+    count = len(piece.normalisers)
+    for kept in dict.fromkeys([count, count - 1 if 1 < count <= 4 else 0, 0]):
+        for normalisers in combinations(piece.normalisers, kept):
+            yield from (replace(form, normalisers=normalisers) for form in forms)

@@ -1,5 +1,7 @@
 """Whether each row's code reaches only that row's scores."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from refvae.layout import Array
@@ -40,89 +42,83 @@ def is_affordable(piece: Piece) -> bool:
 
 
 def mixed_rows(piece: Piece) -> tuple[int, int] | None:
-    """A row whose code changes the score of another row, and that other; None if none is found.
-
-    One row of the batch is changed, to see which entries of the heads are its own. Then only those are changed.
-    """
+    """A row whose code changes the score of another row, and that other; None if none is found."""
     step = piece.step
     batch = piece.batch
-    heads = [head for head in in_order(step.heads) if head in following([batch], step.nodes)]
-    before_terms = history(piece.first)
-    moving = following([batch], before_terms)
+    heads = in_order(step.heads & following([batch], step.nodes))
     if not heads or len(batch.shape) < 2 or batch.shape[0] < 2:
         return None
-    if all(
-        _keeps_rows(node, moving, batch.shape[0])
-        for node in moving - {batch}
-        if node.size > 1 and node.kind not in DRAWS
-    ):
+    before_terms = history(piece.first)
+    moving = following([batch], before_terms)
+    arrays = [node for node in moving - {batch} if node.size > 1 and node.kind not in DRAWS]
+    if all(_keeps_rows(node, moving, batch.shape[0]) for node in arrays) or not is_affordable(piece):
         return None
     decoding = following(heads, before_terms)
-    is_labels = set(piece.picks)
-    if not is_affordable(piece) or any(
-        _may_mix_on_purpose(node, decoding) for node in decoding - set(heads) - is_labels
-    ):
+    if any(_may_mix_on_purpose(node, decoding) for node in decoding - {*heads, *piece.picks}):
         return None
-    try:
-        found = [_mixed_along(axis, piece, heads, moving) for axis in (0, 1) if batch.shape[axis] > 1]
-    except NotReplayable:
-        return None
-    mixed = [each for each in found if each is not False]
-    return mixed[0] if mixed and None not in mixed else None
+    mixed = []
+    with suppress(NotReplayable):
+        for axis in (axis for axis in (0, 1) if batch.shape[axis] > 1):
+            if reached := _reached_by_one_code(axis, piece, heads, moving):
+                mixed.append(_other_row(axis, piece, *reached))
+        return mixed[0] if mixed and None not in mixed else None
+    return None
 
 
-def _mixed_along(axis: int, piece: Piece, heads: list[Node], moving: set[Node]) -> tuple[int, int] | bool | None:
-    """False if this axis of the batch does not hold the rows. Statistics of the whole batch are kept out of it."""
-    step = piece.step
-    replay = step.replay
+def _reached_by_one_code(axis: int, piece: Piece, heads: list[Node], moving: set[Node]) -> tuple[int, Array] | None:
+    """A row, and the cells that its code changes; None if this axis of the batch does not hold the rows.
+
+    One row of the batch is changed, to see which entries of the heads are its own. Then only those are changed.
+    Statistics of the whole batch are kept out of it.
+    """
+    replay = piece.step.replay
     batch = piece.batch
     data = replay.recorded(batch)
     rows = data.shape[axis]
-    statistics = [
-        node
-        for node in moving
-        if node.live
-        and node.axes
-        and 0 in node.axes
-        and node.size < node.inputs[0].size
-        and node.inputs[0].shape[0] % rows == 0
-        and node not in piece.path
-    ]
+    over_rows = [node for node in moving if node.live and 0 in (node.axes or ()) and node not in piece.path]
+    statistics = [node for node in over_rows if node.size < node.inputs[0].size and node.inputs[0].shape[0] % rows == 0]
     replay.keep(statistics)
     held: Point = {node: replay.recorded(node) for node in statistics}
-    options = {"widen": False, "runs_layers": True, "skipped": frozenset(node for node in moving if node.is_batch_norm)}
+    batch_norms = frozenset(node for node in moving if node.is_batch_norm)
+
+    def run(outputs: list[Node], at: Point) -> Array:
+        return flat(replay.values(outputs, held | at, widen=False, runs_layers=True, skipped=batch_norms))
 
     def with_row(row: int) -> Array:
-        """The batch with this row made of its entries in reverse, or of its neighbour's."""
+        """The batch with this row made of its neighbour's entries, or of its own in reverse."""
         other = np.moveaxis(data.copy(), axis, 0)
         neighbour = other[row - 1]
         other[row] = neighbour if (neighbour != other[row]).any() else np.flip(neighbour)
         return np.moveaxis(other, 0, axis)
 
-    encoded = flat(replay.values(heads, held | {batch: data}, **options))
-    scores = replay.value(piece.first, held | unflat(encoded, heads), **options)
+    encoded = run(heads, {batch: data})
     for row in (1, 0):  # the second only if the first row's code reaches nothing
-        own_heads = _changed(encoded, flat(replay.values(heads, held | {batch: with_row(row)}, **options)))
+        own_heads = _changed(encoded, run(heads, {batch: with_row(row)}))
         if not 0 < own_heads.mean() <= 1.001 / rows:
-            return False
-        reached = _changed(scores, replay.value(piece.first, held | unflat(encoded + own_heads / 2, heads), **options))
+            return None
+        reached = _changed(*(run([piece.first], unflat(each, heads)) for each in (encoded, encoded + own_heads / 2)))
         if reached.any():
             break
+    return row, reached
 
-    at = step.fresh(piece.outputs, 0.1, 0.9)
-    cells = replay.value(piece.first, at | {batch: data})
 
-    def cells_of(row: int) -> Array:
-        """Those that hold this row's data. Every entry of it is changed to another value that the data has."""
-        low, high = np.nanmin(data), np.nanmax(data)
-        is_own = np.moveaxis(np.arange(rows).reshape(-1, *[1] * (data.ndim - 1)), 0, axis) == row
-        others = (np.where(is_own, value, data) for value in (low, high, np.sort(data, None)[data.size // 2]))
-        return np.asarray(
-            np.any([np.nan_to_num(replay.value(piece.first, at | {batch: each}) - cells) != 0 for each in others], 0)
-        )
+def _other_row(axis: int, piece: Piece, row: int, reached: Array) -> tuple[int, int] | None:
+    """This row, and another whose data lies in some of the cells that were reached; or None."""
+    replay = piece.step.replay
+    data = replay.recorded(piece.batch)
+    rows = np.moveaxis(np.arange(data.shape[axis]).reshape(-1, *[1] * (data.ndim - 1)), 0, axis)
+    values = np.nanmin(data), np.nanmax(data), np.sort(data, None)[data.size // 2]
+    outputs = {node: each.astype("float32") for node, each in piece.step.fresh(piece.outputs, 0.1, 0.9).items()}
+    scores = replay.value(piece.first, outputs | {piece.batch: data}, widen=False)
 
-    strays = reached & ~cells_of(row)
-    for other in range(min(rows, 64)) if strays.any() else ():
-        if other != row and (strays & cells_of(other)).any():
-            return row, other
-    return None
+    def without(cells: Array, row: int) -> Array:
+        """Those of the cells that stay as they are when this row's entries take other values that the data has."""
+        for value in values:
+            if cells.any():
+                at = outputs | {piece.batch: np.where(rows == row, value, data)}
+                cells = cells & (np.nan_to_num(replay.value(piece.first, at, widen=False) - scores).ravel() == 0)
+        return cells
+
+    strays = without(reached, row)
+    others = (other for other in range(min(rows.size, 64)) if (without(strays, other) != strays).any())
+    return next(((row, other) for other in others), None)

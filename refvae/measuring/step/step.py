@@ -142,11 +142,11 @@ class Step:
         return {node: self.moved(node, self.rng.uniform(low, high, node.shape)) for node in nodes}
 
     def moved(self, node: Node, amounts: np.ndarray, entries: np.ndarray | None = None) -> np.ndarray:
-        """A layer's output becomes these amounts. A parameter, which may be a variance, keeps its sign unless it is 0."""
+        """A layer's output becomes these amounts. A parameter may be a variance, so it keeps its sign."""
         if node.kind is not Kind.PARAMETER:
             return amounts
         own = self.replay.recorded(node, entries)
-        return np.where(own == 0, amounts / 2, own * np.exp(np.clip(amounts, -12, 12) / 2))
+        return np.asarray(np.where(own == 0, amounts / 2, own * np.exp(np.clip(amounts, -12, 12) / 2)))
 
 
 def layer_name(node: Node) -> str:

@@ -93,11 +93,8 @@ class Posterior:
         """How many times each entry of the data is scored."""
         piece = self.scored[0].piece
         alike = [each.piece for each in self.scored if each.piece.coverage == piece.coverage]
-        return max(
-            sum(each.first.size for each in alike)
-            // min(distinct_size(piece.x), piece.identity.size, piece.batch.size),
-            1,
-        )
+        data_size = min(distinct_size(piece.x), piece.identity.size, piece.batch.size)
+        return max(sum(each.first.size for each in alike) // data_size, 1)
 
     @cached_property
     def draws(self) -> int:
@@ -154,10 +151,8 @@ class Posterior:
                 except Unmeasurable:
                     if not (scored.likelihood.scale and weights[0]):  # each entry of a squared error may have its own
                         raise
-            written = [
-                *(self.kl_terms[0].written if self.kl_terms else ()),
-                *(1 / each for each in scored.piece.terms[0].written),
-            ]
+            written = list(self.kl_terms[0].written if self.kl_terms else ())
+            written += [1 / each for each in scored.piece.terms[0].written]
             yield Weighing(
                 kl=(weights[0] or 0.0) / self.scorings_a_draw,
                 likelihood=weights[1] or scored.likelihood.weight,
@@ -187,14 +182,11 @@ def sum_at_the_batch(loss: WeightedSum) -> Comparison:
     parts = list(weights_of(loss.terms).items())
     for wrapper in loss.wrappers:  # what it gives, less what its slope stands for
         parts += [*wrapper.tops.items(), (wrapper.inner, -wrapper.slope)]
-    values = step.replay.values([node for node, _ in parts], {}, widen=False)
-    rebuilt = sum(loss.constants.values()) + sum(
-        weighted_sum(weight, each) for (_, weight), each in zip(parts, values, strict=True)
-    )
-    size = sum(map(abs, loss.constants.values())) + sum(
-        weighted_sum(np.abs(weight), np.abs(each)) for (_, weight), each in zip(parts, values, strict=True)
-    )
+    nodes, weights = zip(*parts, strict=True)
+    values = step.replay.values(nodes, {}, widen=False)
+    constants = list(loss.constants.values())
+    rebuilt = sum(constants) + sum(map(weighted_sum, weights, values))
+    size = sum(map(abs, constants)) + sum(map(weighted_sum, map(np.abs, weights), map(np.abs, values)))
     is_half = any(node.dtype in ("float16", "bfloat16") for node in since_layers([step.loss]) if node.live)
-    return Comparison.of(
-        "the loss", step.replay.recorded(step.loss).item(), rebuilt, (3e-2 if is_half else 1e-4) * size, is_fresh=False
-    )
+    slack = (3e-2 if is_half else 1e-4) * size
+    return Comparison.of("the loss", step.replay.recorded(step.loss).item(), rebuilt, slack, is_fresh=False)

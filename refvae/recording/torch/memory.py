@@ -156,7 +156,7 @@ class Tensors:
         """
         for tensor in list(self._entries):
             node = self.find(tensor)
-            if node in wanted and node.value is None:
+            if node and node in wanted and node.value is None:
                 node.value = tensor.detach()
 
     def protect(self, tensor: torch.Tensor) -> None:

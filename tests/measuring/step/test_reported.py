@@ -6,8 +6,26 @@ import pytest
 
 import refvae
 from tests.measuring.step.small import (
-    HIDDEN, LATENTS, PIXELS, ROWS, D, F, assert_fails, assert_passes, assert_unchecked, audit, bce, draw, exact_kl,
-    kl_entries, log_normal, log_prior, net_and_data, nn, sampled_kl, torch,
+    HIDDEN,
+    LATENTS,
+    PIXELS,
+    ROWS,
+    D,
+    F,
+    assert_fails,
+    assert_passes,
+    assert_unchecked,
+    audit,
+    bce,
+    draw,
+    exact_kl,
+    kl_entries,
+    log_normal,
+    log_prior,
+    net_and_data,
+    nn,
+    sampled_kl,
+    torch,
 )  # fmt: skip
 
 
