@@ -225,13 +225,11 @@ def total_on(domain: Domain, table: Table, factors: Iterable[float]) -> Total | 
         proof = []
         for probe, own in enumerate(log_total[FITTED:]):
             known = np.isfinite(own + usual)
-            if known.any():
-                proof.append(
-                    Comparison.of("its log total over the data", own[known], usual[known], 2 * TOLERANCE, probe == 0)
-                )
-        return Total(
-            domain, table, factor, usual, tuple(proof) if len(proof) == len(log_total) - FITTED else (), is_scale_free
-        )
+            if not known.any():
+                return Total(domain, table, factor, usual, (), is_scale_free)
+            pair = own[known], usual[known]
+            proof.append(Comparison.of("its log total over the data", *pair, 2 * TOLERANCE, is_fresh=probe == 0))
+        return Total(domain, table, factor, usual, tuple(proof), is_scale_free)
     return None
 
 
@@ -243,9 +241,16 @@ def tables(profiles: list[Profile], candidates: Iterable[Domain]) -> Iterator[tu
 
 
 def with_solved_factor(domain: Domain, table: Table) -> Total | None:
-    """As for a Student's t, whose `log1p` has the factor (ν + 1) / 2."""
-    factors = (_solved(table.first(FITTED), start) for start in (0.3, -0.3) if is_settled(table, start))
-    return total_on(domain, table, (factor for factor in factors if abs(factor) < 10))
+    """As for a Student's t, whose `log1p` has the factor (ν + 1) / 2, or for a term that is scaled inside a clamp.
+
+    The search starts from below, since at a huge factor any totals are equal.
+    """
+    fitted = table.first(FITTED)
+    size = float(np.median(np.ptp(fitted.scores[:, 0], axis=0))) if domain.is_discrete else 1.0
+    size = size if 0 < size < np.inf else 1.0
+    starts = [sign * start for start in dict.fromkeys([0.3, 0.3 * size]) for sign in (1, -1)]
+    factors = (_solved(fitted, start) for start in starts if is_settled(table, start))
+    return total_on(domain, table, (factor for factor in factors if abs(factor) < 10 * max(size, 1)))
 
 
 def some_base_measure_helps(domain: Domain, table: Table, profiles: list[Profile]) -> bool:

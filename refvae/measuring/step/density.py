@@ -167,9 +167,13 @@ def _no_density(cells: Cells, tried: list[tuple[Domain, Table]], by_classes: lis
     raise Unmeasurable("no-total", place=cells.piece.first.place)
 
 
+def _total_over_classes(table: Table) -> Total | None:
+    return totals.total_on(CLASSES, table, USUAL_FACTORS) or totals.with_solved_factor(CLASSES, table)
+
+
 def _of_labels(cells: Cells) -> Density | NoDensity:
     table = _class_table(cells, None)
-    if total := totals.total_on(CLASSES, table, USUAL_FACTORS) or totals.with_solved_factor(CLASSES, table):
+    if total := _total_over_classes(table):
         return Density(cells, total, "categorical")
     counterexample = totals.varying_total(CLASSES, table)
     if counterexample and cells.are_outputs_free and not cells.needs_positive:
@@ -191,7 +195,7 @@ def find_density(piece: Piece) -> Density | NoDensity:
             return Density(cells, total, _name(total))
         tried.append((domain, table))
     for lanes, axis, of_classes in _by_classes(piece) if _is_linear(cells) or not piece.x.floating else ():
-        if total := totals.total_on(CLASSES, of_classes, USUAL_FACTORS):
+        if total := _total_over_classes(of_classes):
             draws = lanes.x.reshape(-1, piece.first.shape[axis]).sum(1)
             return Density(lanes, total, "multinomial" if draws.max() > 1.001 else "categorical", axis)
         by_classes.append(of_classes)

@@ -17,7 +17,7 @@ from refvae.measuring.step.no_noise import measure_missing_sample
 from refvae.measuring.step.not_finite import find_not_finite
 from refvae.measuring.step.pool import LogWeights, encoder_gradient, measure_pool
 from refvae.measuring.step.roles import Group, Roles, groups_of, roles_of
-from refvae.measuring.step.rows import is_affordable
+from refvae.measuring.step.rows import Way, way_to_check
 from refvae.measuring.step.sample import measure_sample
 from refvae.measuring.step.sampler import Sampler
 from refvae.measuring.step.step import Step
@@ -226,5 +226,5 @@ def measure(recording: Recording, beta: float) -> Iterator[Measurements]:
             _further(loss, [*of_latents, *of_likelihood]),
             is_evaluation=step.is_evaluation,
             is_lowered=recording.is_lowered,
-            unseen=("noise-reused", *(() if all(map(is_affordable, pieces)) else ("rows-mixed",))),
+            unseen=("noise-reused", "rows-mixed") if Way.NONE in map(way_to_check, pieces) else ("noise-reused",),
         )

@@ -1,12 +1,13 @@
 """Whether each row's code reaches only that row's scores."""
 
 from contextlib import suppress
+from enum import Enum, auto
 
 import numpy as np
 
 from refvae.layout import Array
 from refvae.measuring.step.pieces import Piece
-from refvae.recording.graph import DRAWS, Kind, Node, following, history, in_order
+from refvae.recording.graph import DRAWS, Kind, Node, following, history, in_order, since_layers
 from refvae.recording.replay import NotReplayable, Point, flat, unflat
 
 LARGEST_NETWORKS = 2 * 10**7  # entries of all the layers' outputs, up to which the networks are run again
@@ -37,35 +38,48 @@ def _changed(before: Array, after: Array) -> Array:
     return np.asarray(change > 1e-4 * change.max())
 
 
-def is_affordable(piece: Piece) -> bool:
-    return sum(layer.size for layer in piece.step.layers) <= LARGEST_NETWORKS
+class Way(Enum):
+    """How a piece's rows can be shown to stay apart."""
+
+    PLAIN = auto()  # every operation keeps them on the first axis
+    BY_TRIAL = auto()  # the networks are run again
+    NONE = auto()  # the networks are too large for that, or may mix the rows on purpose
+
+
+def _heads_of(piece: Piece) -> list[Node]:
+    return in_order(piece.step.heads & following([piece.batch], piece.step.nodes))
+
+
+def way_to_check(piece: Piece) -> Way:
+    step = piece.step
+    batch = piece.batch
+    if not _heads_of(piece) or len(batch.shape) < 2 or batch.shape[0] < 2:
+        return Way.PLAIN
+    before_terms = history(piece.first)
+    moving = following([batch], before_terms)
+    arrays = [node for node in moving - {batch} if node.size > 1 and node.kind not in DRAWS]
+    if all(_keeps_rows(node, moving, batch.shape[0]) for node in arrays):
+        return Way.PLAIN
+    decoding = following(step.heads, before_terms)
+    after_the_draw = decoding - {*since_layers(step.zs), *piece.picks}
+    is_too_large = sum(layer.size for layer in step.layers) > LARGEST_NETWORKS
+    if is_too_large or any(_may_mix_on_purpose(node, decoding) for node in after_the_draw):
+        return Way.NONE
+    return Way.BY_TRIAL
 
 
 def mixed_rows(piece: Piece) -> tuple[int, int] | None:
     """A row whose code changes the score of another row, and that other; None if none is found."""
-    step = piece.step
-    batch = piece.batch
-    heads = in_order(step.heads & following([batch], step.nodes))
-    if not heads or len(batch.shape) < 2 or batch.shape[0] < 2:
+    if way_to_check(piece) is not Way.BY_TRIAL:
         return None
-    before_terms = history(piece.first)
-    moving = following([batch], before_terms)
-    arrays = [node for node in moving - {batch} if node.size > 1 and node.kind not in DRAWS]
-    if all(_keeps_rows(node, moving, batch.shape[0]) for node in arrays) or not is_affordable(piece):
-        return None
-    decoding = following(heads, before_terms)
-    if any(_may_mix_on_purpose(node, decoding) for node in decoding - {*heads, *piece.picks}):
-        return None
-    mixed = []
+    axes = [axis for axis in (0, 1) if piece.batch.shape[axis] > 1]
     with suppress(NotReplayable):
-        for axis in (axis for axis in (0, 1) if batch.shape[axis] > 1):
-            if reached := _reached_by_one_code(axis, piece, heads, moving):
-                mixed.append(_other_row(axis, piece, *reached))
+        mixed = [_other_row(axis, piece, *found) for axis in axes if (found := _reached_by_one_code(axis, piece))]
         return mixed[0] if mixed and None not in mixed else None
     return None
 
 
-def _reached_by_one_code(axis: int, piece: Piece, heads: list[Node], moving: set[Node]) -> tuple[int, Array] | None:
+def _reached_by_one_code(axis: int, piece: Piece) -> tuple[int, Array] | None:
     """A row, and the cells that its code changes; None if this axis of the batch does not hold the rows.
 
     One row of the batch is changed, to see which entries of the heads are its own. Then only those are changed.
@@ -75,6 +89,8 @@ def _reached_by_one_code(axis: int, piece: Piece, heads: list[Node], moving: set
     batch = piece.batch
     data = replay.recorded(batch)
     rows = data.shape[axis]
+    heads = _heads_of(piece)
+    moving = following([batch], history(piece.first))
     over_rows = [node for node in moving if node.live and 0 in (node.axes or ()) and node not in piece.path]
     statistics = [node for node in over_rows if node.size < node.inputs[0].size and node.inputs[0].shape[0] % rows == 0]
     replay.keep(statistics)

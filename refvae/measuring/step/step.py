@@ -154,4 +154,4 @@ def layer_name(node: Node) -> str:
     name = node.name
     if node.kind is Kind.LAYER:
         name, _, _ = name.rpartition(".")  # without the ".weight"
-    return name if name and not name.isdigit() else "its output"
+    return name if name and not name.isdigit() else "output"

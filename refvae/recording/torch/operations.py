@@ -22,7 +22,7 @@ NAMES = {
     Kind.PICK: "index index_select gather masked_select take",
     Kind.ADD: "add sub rsub neg",
     Kind.SUM: "sum mean nansum trace",
-    Kind.PRODUCT: "mul where masked_fill",
+    Kind.PRODUCT: "mul where masked_fill nan_to_num",
     Kind.QUOTIENT: "div",
     Kind.ROOT: "sqrt rsqrt",
     Kind.NORMAL: "randn randn_like normal",
