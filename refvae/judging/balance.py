@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from refvae.judging.measurements import Balance, Declared, Scale, Weighing
 from refvae.judging.sizes import Explanation, close, explain
 from refvae.judging.statements import Convention, Doubt, Fault, Note, Number, Statements, Summary
@@ -18,7 +20,7 @@ def _is_round(number: float) -> bool:
 
 
 @dataclass(frozen=True)
-class Scales:
+class Weigher:
     """Weighs one group of latents against one likelihood."""
 
     weighing: Weighing
@@ -35,21 +37,23 @@ class Scales:
     @property
     def ratio(self) -> float:
         """The KL's weight against the likelihood; for a squared error, at the declared variance."""
-        weighing = self.weighing
-        ratio = abs(weighing.kl / weighing.likelihood)
-        if weighing.scale and self._has_declared_scale:
-            return ratio * weighing.scale.value / (self.declared.decoder_variance or 1)
-        return ratio
+        return abs(self.weighing.kl / self.weighing.likelihood) * (self._over_declared_variance or 1)
 
     @property
-    def _has_declared_scale(self) -> bool:
-        scale = self.weighing.scale
-        return bool(scale and scale.kind == "variance" and self.declared.decoder_variance)
+    def _over_declared_variance(self) -> float | None:
+        """The variance at which a squared error was weighed, over the declared one, if there are both."""
+        scale, variance = self.weighing.scale, self.declared.decoder_variance
+        return scale.value / variance if scale and scale.kind == "variance" and variance else None
+
+    @property
+    def sign(self) -> int:
+        """Of the KL's weight against the likelihood: 1 if it is right, and 0 if the KL is left out."""
+        return int(np.sign(self.weighing.kl) * np.sign(self.weighing.likelihood))
 
     @property
     def is_free(self) -> bool:
         """Whether any ratio is that of an ELBO, as it is for a squared error of no declared variance."""
-        return self.weighing.scale is not None and not self._has_declared_scale and self.beta != 0
+        return self.weighing.scale is not None and not self._over_declared_variance and self.beta != 0
 
     def implied(self, scale: Scale) -> float:
         """The variance, or the Laplace scale, for which the loss is an ELBO."""
@@ -70,7 +74,7 @@ class Scales:
         return [] if any(close(factor, ratio) for factor in factors) else [each for each in factors if each != 0.5]
 
     def _ratio_of_sizes(self, scale: Scale) -> float | None:
-        """The weight against a plain error, if it is a ratio of sizes that nobody chose, as in `mse.mean() + kl.sum()`."""
+        """The weight against a plain error, if it is a ratio of sizes that nobody chose: `mse.mean() + kl.sum()`."""
         implied = self.implied(scale) * self.beta
         plain = {"variance": [0.5, 1.0], "Laplace scale": [1.0], "other": [scale.value]}[scale.kind]
         ratios = [implied / value for value in (*scale.spelled_out, *plain)]
@@ -82,15 +86,18 @@ class Scales:
                 return ratio
         return None
 
-    def _by_sizes(self, ratio: float) -> list[Fault]:
-        """The faults that the sizes suggest. Where two sizes tie, both are given."""
+    def _complaint(self, ratio: float) -> str:
         wanted = "1" if self.beta == 1 else f"the declared {self.beta:g}"
+        return f"the KL has weight {ratio:.6g}, not {wanted}"
+
+    def faults_by_sizes(self, ratio: float) -> list[Fault]:
+        """The faults that the sizes suggest. Where two sizes tie, both are given."""
         for factor in (self.beta or 1.0, 1.0, *self._written_factors(ratio)):
             explanations = self._explained(ratio, factor)
-            opening = f"the KL has weight {ratio:.6g}, not {wanted}"
+            opening = self._complaint(ratio)
             if factor != 1:
                 opening += f". That is your {factor:g} × {ratio / factor:.6g}"
-            faults = []
+            faults: list[Fault] = []
             for cause in dict.fromkeys(each.cause for each in explanations):
                 texts = "; or else ".join(each.text for each in explanations if each.cause == cause)
                 faults.append(Fault(cause, f"or else {texts}" if faults else f"{opening}: {texts}", self.balance.place))
@@ -99,9 +106,12 @@ class Scales:
         return []
 
     def _advice(self, ratio: float) -> str:
+        """What would make the loss an ELBO. Nothing would if the sign is wrong, or another weighing asks otherwise."""
+        if len(self.balance.weighings) > 1 or self.sign != 1 or not self.beta:
+            return ""
         if scale := self.weighing.scale:
-            return f".\nThe loss is an ELBO for a {scale.kind} of {self.implied(scale):.4g}" if self.beta else ""
-        if len(self.balance.weighings) > 1 or self.beta != 1 or self.weighing.kl * self.weighing.likelihood < 0:
+            return f".\nThe loss is an ELBO for a {scale.kind} of {self.implied(scale):.4g}"
+        if self.beta != 1:
             return ""
         if close(ratio, 2):
             return ", as when the ½ is missing from the whole formula"
@@ -109,10 +119,12 @@ class Scales:
 
     def blame(self, ratio: float) -> Statements:
         """The KL's weight is this, and not β."""
-        faults = self._by_sizes(ratio)
+        faults = self.faults_by_sizes(ratio)
         if self.weighing.has_zero_factor:  # Python may have folded other numbers into the 0
             averaged = [fault for fault in faults if fault.cause in AVERAGED and not self.weighing.scale]
-            yield from averaged or [Doubt("warm-up", f"With 1 in its place, the KL would have weight {ratio:.6g}")]
+            yield from averaged
+            if not averaged:
+                yield Doubt("warm-up", f"With 1 in its place, the KL would have weight {ratio:.6g}")
         elif self.weighing.scorings_a_draw > 1:
             yield Doubt("scored-often", str(self.weighing.scorings_a_draw))
         elif faults:
@@ -120,12 +132,10 @@ class Scales:
         elif not self.is_kl_right:
             yield Doubt("formula-weight")
         elif not self.is_deliberate:
-            wanted = "1" if self.beta == 1 else f"the declared {self.beta:g}"
-            text = f"the KL has weight {ratio:.6g}, not {wanted}{self._advice(ratio)}"
-            yield Fault("kl-weighted", text, self.balance.place)
+            yield Fault("kl-weighted", self._complaint(ratio) + self._advice(ratio), self.balance.place)
 
     def _judge_sign(self) -> Statements:
-        if self.weighing.kl * self.weighing.likelihood > 0:
+        if self.sign == 1:
             return
         if not self.is_kl_right:
             yield Doubt("formula-weight")
@@ -177,21 +187,22 @@ def reduction(unit: float, balance: Balance) -> str:
     return f"mean × {unit * balance.row_counts[0]:.6g}"
 
 
-def _describe(scales: Scales, unit: float) -> Statements:
-    beta = scales.declared.beta
-    name = reduction(unit, scales.balance)
+def _describe(weigher: Weigher, unit: float) -> Statements:
+    """The conventions of the balance, and its line in a report that passes."""
+    beta = weigher.declared.beta
+    name = reduction(unit, weigher.balance)
     yield Convention("reduction", name)
     if beta != 1:
         yield Convention("beta", beta)
         yield Summary(f"the KL has the declared weight {beta:g}")
-    scale = scales.weighing.scale
-    if scale and scales.is_free and scale.kind == "other":
+    scale = weigher.weighing.scale
+    if scale and weigher.is_free and scale.kind == "other":
         yield Summary("an ELBO for some scale of the decoder's noise")
-    elif scale and scales.is_free:
+    elif scale and weigher.is_free:
         of_data = f"the data's variance is {scale.data_variance:.3g}"
-        yield Summary(f"an ELBO for a decoder {scale.kind} of {scales.implied(scale):.4g}; {of_data}")
-    elif scales.is_deliberate:
-        yield Summary(f"the KL has weight {scales.ratio:.4g}, apart from what is set on purpose in the step")
+        yield Summary(f"an ELBO for a decoder {scale.kind} of {weigher.implied(scale):.4g}; {of_data}")
+    elif weigher.is_deliberate:
+        yield Summary(f"the KL has weight {weigher.ratio:.4g}, apart from what is set on purpose in the step")
     elif beta == 1:
         words = {"mean": "averaged over the batch", "sum": "summed over the batch"}
         yield Summary(f"both terms are {words.get(name, 'scaled alike')}")
@@ -211,24 +222,23 @@ def judge_weights(balance: Balance, declared: Declared, is_kl_right: bool, is_kl
         yield Doubt("mixed-signs")
         return
     weighings = sorted(balance.weighings, key=lambda weighing: weighing.scale is not None)
-    every = [
-        Scales(each, declared, balance, is_kl_right, is_kl_balanced or each.has_detached_factor) for each in weighings
+    weighers = [
+        Weigher(each, declared, balance, is_kl_right, is_kl_balanced or each.has_detached_factor) for each in weighings
     ]
-    first = every[0]
+    first = weighers[0]
     unit = abs(unit_of(balance, declared))
-    weight = first.beta
-    for scales in every:
-        settled = None if scales is first or not first.weighing.kl else unit * scales.beta
-        yield from scales.judge(settled)
-        if scales.weighing.kl * scales.weighing.likelihood <= 0 or scales.wrong_ratio(settled):
-            sign = math.copysign(1, scales.weighing.kl * scales.weighing.likelihood) if scales.weighing.kl else 0
-            weight = sign * (scales.wrong_ratio(settled) or scales.beta)
-    if is_kl_right or weight == first.beta or first._by_sizes(abs(weight) or 1):
+    weight = first.beta  # for the report: the last wrong one, or else β
+    for weigher in weighers:
+        settled = None if weigher is first or not first.weighing.kl else unit * weigher.beta
+        yield from weigher.judge(settled)
+        if weigher.sign != 1 or weigher.wrong_ratio(settled):
+            weight = weigher.sign * (weigher.wrong_ratio(settled) or weigher.beta)
+    if is_kl_right or weight == first.beta or first.faults_by_sizes(abs(weight) or 1):
         yield Number("kl_weight", 0.0 if first.weighing.has_zero_factor else float(f"{weight:.6g}"))
-    for scales in reversed(every):
-        scale = scales.weighing.scale
-        if scale and scale.kind == "variance" and scales.weighing.kl and scales.beta:
-            yield Number("decoder_variance", scales.implied(scale))
+    for weigher in reversed(weighers):
+        scale = weigher.weighing.scale
+        if scale and scale.kind == "variance" and weigher.weighing.kl and weigher.beta:
+            yield Number("decoder_variance", weigher.implied(scale))
     if any(weighing.has_detached_factor for weighing in weighings):
         yield Convention("kl weights", "detached")
         yield Note("The KL is multiplied by detached numbers that the step computes. It was weighed without them.")

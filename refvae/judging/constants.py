@@ -1,4 +1,4 @@
-"""By how much a right objective misses the ELBO. A constant changes no gradient, so it fails only where values count."""
+"""By how much a right objective misses the ELBO. A constant changes no gradient: it fails only where values count."""
 
 import math
 from itertools import product
@@ -45,12 +45,14 @@ def _shared_out(
 
 
 def judge_constants(
-    kls: list[Kl], likelihoods: list[Likelihood], balance: Balance, declared: Declared, counts: bool, is_port: bool
+    kls: list[Kl], likelihoods: list[Likelihood], balance: Balance, declared: Declared, do_count: bool, is_port: bool
 ) -> Statements:
-    """All amounts are in nats a row, by which the objective lies above the ELBO. If they `count`, they are faults."""
+    """All amounts are in nats a row, by which the objective lies above the ELBO. They are faults if `do_count`."""
     unit = unit_of(balance, declared)
     sizes = balance.weighings[0].sizes
     if any(each.constant is None or (each.scale and each.scale.kind == "other") for each in likelihoods):
+        if do_count:
+            yield Note("Not checked: the value's constant, since that of the likelihood is not known.")
         return
     per_row = -1 / (unit * balance.row_counts[-1] * sizes.draws)
     of_likelihood = sum(each.constant or 0.0 for each in likelihoods)
@@ -85,7 +87,7 @@ def judge_constants(
         yield Convention("likelihood constant", "dropped")
         causes.remove(likelihoods_cause)
     offset = f"the objective is {abs(total):.6g} nats a row {'above' if total > 0 else 'below'} the ELBO"
-    if counts:
+    if do_count:
         yield from (
             Fault(cause, f"{FAULTS[cause].text}: {offset}", part=PART_OF.get(cause, "likelihood")) for cause in causes
         )

@@ -1,5 +1,6 @@
 """The judge behind `audit`, `verify`, `verify_step` and `verify_results`."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -12,25 +13,29 @@ from refvae.judging.likelihood import judge_likelihood
 from refvae.judging.measurements import Balance, Declared, Gap, Kl, Likelihood, Measurements, NotFinite
 from refvae.judging.pool import judge_pool
 from refvae.judging.port import judge_conventions, judge_port, judge_stages
-from refvae.judging.proofs import doubt_of, if_rebuilt
+from refvae.judging.proofs import doubt_of, if_rebuilt, if_rebuilt_afresh
 from refvae.judging.report import VaeReport, limit_in_words, location, only, outcomes, write_report
 from refvae.judging.sample import judge_sample
 from refvae.judging.statements import Convention, Doubt, Fault, Limit, Note, Number, Statement, Statements
 
 Measured = TypeVar("Measured")
 BEST_FIRST = ("pass", "inconclusive", "fail")
-EVALUATIONS = ("sum", "mean", "bits per dimension")
+EVALUATION_UNITS = ("sum", "mean", "bits per dimension")
 
 
 def _each(measured: Iterable[Measured | Gap], judge_one: Callable[[Measured], Statements]) -> list[Statement]:
-    return [said for each in measured for said in ([doubt_of(each)] if isinstance(each, Gap) else judge_one(each))]
+    """What is said of all the pieces of one part. A part of which nothing is said must not pass."""
+    statements = [
+        said for each in measured for said in ([doubt_of(each)] if isinstance(each, Gap) else judge_one(each))
+    ]
+    return statements or [Doubt("not-rebuilt", "nothing was compared")]
 
 
 def _not_finite(found: NotFinite) -> Fault:
     if found.source == "bound":
         return Fault("overflow", place=found.place)
-    value = "NaN" if found.value != found.value else f"{found.value:g}"
-    entry = f"entry {list(found.index)} of " if found.index else ""
+    value = "NaN" if math.isnan(found.value) else f"{found.value:g}"
+    entry = f"entry {list(found.entry)} of " if found.entry else ""
     texts = {
         "data": f"the loss is not finite, since {entry}the batch is {value}",
         "parameter": f"the loss is not finite, since {entry}{found.name or 'a parameter'} is {value}",
@@ -59,7 +64,7 @@ def _judge_balance(balance: Balance, measured: Measurements, declared: Declared)
     elif unit < 0 and not (measured.is_evaluation or measured.port):
         yield Note("The value is the ELBO and not its negative, so training has to raise it.")
     factor = abs(unit) * balance.weighings[0].sizes.draws
-    if measured.is_evaluation and reduction(factor, balance) not in EVALUATIONS:
+    if measured.is_evaluation and reduction(factor, balance) not in EVALUATION_UNITS:
         yield Doubt("evaluation-unit", f"{factor:.6g}")
 
 
@@ -71,12 +76,12 @@ def _judge_constants(measured: Measurements, declared: Declared) -> Statements:
     is_known = len(kls) == len(measured.kls) and len(likelihoods) == len(measured.likelihoods)
     if isinstance(balance, Balance) and is_known and not (balance.pool and balance.pool.is_surrogate):
         is_port = measured.port is not None
-        counts = declared.strict or measured.is_evaluation or is_port
-        yield from judge_constants(kls, likelihoods, balance, declared, counts, is_port)
+        do_count = declared.strict or measured.is_evaluation or is_port
+        yield from judge_constants(kls, likelihoods, balance, declared, do_count, is_port)
 
 
 def _remarks(measured: Measurements) -> Statements:
-    """What was not examined."""
+    """What was not examined, and the conventions that belong to no one part."""
     terms = [
         f"a further term at {location(term.place)}" if term.place else "a further term" for term in measured.further
     ]
@@ -108,8 +113,8 @@ def _headline(measured: Measurements) -> str:
 def judge_reading(measured: Measurements, declared: Declared) -> VaeReport:
     is_pooled = isinstance(measured.balance, Balance) and bool(measured.balance.pool and measured.balance.pool.size > 1)
     statements = (
-        _each(measured.samples, lambda sample: if_rebuilt(sample.proof, judge_sample(sample))),
-        _each(measured.kls, lambda kl: if_rebuilt(kl.proof, judge_kl(kl, is_pooled, declared))),
+        _each(measured.samples, lambda sample: if_rebuilt_afresh(sample.proof, judge_sample(sample))),
+        _each(measured.kls, lambda kl: if_rebuilt_afresh(kl.proof, judge_kl(kl, is_pooled, declared))),
         _each(measured.likelihoods, judge_likelihood),
         _each(
             [measured.balance], lambda balance: if_rebuilt(balance.proof, _judge_balance(balance, measured, declared))
@@ -140,7 +145,7 @@ def judge_reading(measured: Measurements, declared: Declared) -> VaeReport:
 
 
 def judge(readings: Iterable[Measurements], declared: Declared) -> VaeReport:
-    """The code is right if one reading of its terms is, and wrong only if every reading is. The first is the likeliest."""
+    """The code is right if one reading of its terms is, and wrong only if all are. The likeliest comes first."""
     reports = []
     for measured in readings:
         reports.append(judge_reading(measured, declared))

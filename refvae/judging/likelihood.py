@@ -6,7 +6,7 @@ from refvae.judging import gradients
 from refvae.judging.catalogue import FAULTS
 from refvae.judging.edges import judge_edges
 from refvae.judging.measurements import Comparison, Data, Likelihood
-from refvae.judging.proofs import if_rebuilt, is_broken
+from refvae.judging.proofs import if_rebuilt_afresh, is_broken
 from refvae.judging.statements import Convention, Doubt, Fault, Note, Statements, Summary
 from refvae.special import sigmoid
 
@@ -30,7 +30,7 @@ def _judge_support(likelihood: Likelihood, data: Data) -> Statements:
 
 
 def _judge_reach(likelihood: Likelihood, data: Data) -> Statements:
-    """The decoder's mean has to get to within a quarter of a standard deviation of all but 1% of the data."""
+    """The decoder's mean has to get to within a quarter of a standard deviation of the bulk of the data."""
     low, high = likelihood.mean_range
     if any(np.allclose([low, high], twice, atol=0.005) for twice in RANGES_OF_A_SECOND_SIGMOID):
         yield Fault("sigmoid-twice", f"{TWICE}, so the mean stays in [{low:.2f}, {high:.2f}]", likelihood.place)
@@ -39,9 +39,9 @@ def _judge_reach(likelihood: Likelihood, data: Data) -> Statements:
     least, most = np.clip(data.bulk, *likelihood.support)
     bounds = []
     if least < low - margin:
-        bounds.append(f"below {round(low, 4) + 0:.3g}")
+        bounds.append(f"below {round(low, 4):z.3g}")
     if most > high + margin:
-        bounds.append(f"above {round(high, 4) + 0:.3g}")
+        bounds.append(f"above {round(high, 4):z.3g}")
     if bounds:
         text = f"the decoder's mean cannot go {' or '.join(bounds)}, but the data runs from {data.low:.3g} to"
         yield Fault("activation-on-head", f"{text} {data.high:.3g}", likelihood.place)
@@ -94,5 +94,4 @@ def judge_likelihood(likelihood: Likelihood) -> Statements:
         yield Fault("rows-mixed", text, likelihood.place)
     elif likelihood.counterexample:
         yield from _judge_totals(likelihood, likelihood.counterexample)
-    if likelihood.proof:
-        yield from if_rebuilt(likelihood.proof, _judge_density(likelihood))
+    yield from if_rebuilt_afresh(likelihood.proof, _judge_density(likelihood))

@@ -23,14 +23,14 @@ class Comparison(NamedTuple):
     expected: float
     slack: float  # how far rounding and small guards may put them apart
     is_fresh: bool  # it is from a point that no fit has seen, and not from the user's own batch
-    index: tuple[int, ...] = ()
+    entry: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, quantity: str, found: ArrayLike, expected: ArrayLike, slack: ArrayLike, is_fresh: bool) -> "Comparison":
         found, expected, slack = np.broadcast_arrays(found, expected, slack)
         misses = np.nan_to_num(np.abs(found - expected) / (slack + 1e-300), nan=np.inf)
-        index = tuple(int(i) for i in np.unravel_index(misses.argmax(), misses.shape))
-        return cls(quantity, float(found[index]), float(expected[index]), float(slack[index]), is_fresh, index)
+        entry = tuple(int(i) for i in np.unravel_index(misses.argmax(), misses.shape))
+        return cls(quantity, float(found[entry]), float(expected[entry]), float(slack[entry]), is_fresh, entry)
 
     @property
     def miss(self) -> float:
@@ -69,6 +69,8 @@ class Edge(NamedTuple):
 
 
 class Noise(NamedTuple):
+    """The ε of the sample."""
+
     law: Literal["normal", "scaled normal", "uniform", "constant", "other"] = "normal"
     mean: float = 0.0
     sd: float = 1.0
@@ -139,9 +141,11 @@ class Kl:
 
 
 class Data(NamedTuple):
+    """The values that a likelihood scores."""
+
     low: float
     high: float
-    bulk: tuple[float, float]  # all but 1% on each side
+    bulk: tuple[float, float]  # all but 2% on each side
     sd: float
     is_whole: bool
 
@@ -184,6 +188,8 @@ class Likelihood:
 
 
 class Sizes(NamedTuple):
+    """The numbers that a mean might have divided a term by."""
+
     rows: int
     draws: int
     data: tuple[float, ...]  # a row's entries, counted in each way that someone might: masked or not, classes or not
@@ -229,6 +235,8 @@ class Pool:
 
 @dataclass(frozen=True)
 class Balance:
+    """How the KLs and the likelihoods are joined into the value."""
+
     weighings: tuple[Weighing, ...]
     proof: Proof  # that the value is the weighted sum of its terms
     place: Place | None = None
@@ -241,6 +249,8 @@ class Balance:
 
 
 class FurtherTerm(NamedTuple):
+    """A term of the loss that is neither a KL nor a likelihood."""
+
     place: Place | None
     trains: bool
 
@@ -251,7 +261,7 @@ class NotFinite(NamedTuple):
     part: str
     source: Literal["data", "parameter", "operation", "result", "bound"]  # "bound": the log of importance weights of 0
     name: str
-    index: tuple[int, ...] = ()
+    entry: tuple[int, ...] = ()
     value: float = np.nan
     operands: tuple[float, ...] = ()  # of the operation, at that entry
     place: Place | None = None

@@ -4,6 +4,7 @@ A description of the code, right or wrong, counts only if the numbers that it pr
 broken only at a point where the code misses it by far more than rounding.
 """
 
+import math
 from collections.abc import Iterable
 
 from refvae.judging.catalogue import FAULTS, UNLISTED
@@ -19,13 +20,14 @@ def holds(proof: Iterable[Comparison]) -> bool:
 
 
 def is_broken(comparison: Comparison) -> bool:
-    return comparison.miss > CLEAR_MISS
+    """A NaN of the code's is a clear miss. One in what was worked out for it shows nothing."""
+    return comparison.miss > CLEAR_MISS and not math.isnan(comparison.expected + comparison.slack)
 
 
 def in_words(comparison: Comparison) -> str:
     """As in "encoder.mean.bias[2] is 0.31 for 0.3"."""
-    index = str(list(comparison.index)) if comparison.index else ""
-    return f"{comparison.quantity}{index} is {comparison.found:.9g} for {comparison.expected:.9g}"
+    entry = str(list(comparison.entry)) if comparison.entry else ""
+    return f"{comparison.quantity}{entry} is {comparison.found:.9g} for {comparison.expected:.9g}"
 
 
 def doubt_of(gap: Gap) -> Doubt:
@@ -39,6 +41,13 @@ def if_rebuilt(proof: Proof, statements: Statements) -> Statements:
     else:
         worst = max(proof, key=lambda comparison: comparison.miss, default=None)
         yield Doubt("not-rebuilt", in_words(worst) if worst else "nothing was compared")
+
+
+def if_rebuilt_afresh(proof: Proof, statements: Statements) -> Statements:
+    """The same, for a description that was fitted: it may show a fault at the user's batch, but cannot pass there."""
+    yield from if_rebuilt(proof, statements)
+    if not any(comparison.is_fresh for comparison in proof):
+        yield Doubt("not-rebuilt", "nothing was compared at a fresh point")
 
 
 def counterexample(comparisons: Proof) -> Statements:

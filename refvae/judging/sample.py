@@ -29,9 +29,8 @@ def judge_noise(noise: Noise) -> Statements:
     if fault := _law_fault(noise):
         yield fault
     if noise.numbers:
-        text = (
-            f"{noise.numbers} numbers of noise serve {noise.latents} latents; every row and every latent needs its own"
-        )
+        serve = "1 number of noise serves" if noise.numbers == 1 else f"{noise.numbers} numbers of noise serve"
+        text = f"{serve} {noise.latents} latents; every row and every latent needs its own"
         yield Fault("noise-shared", text, noise.place)
     if noise.is_reused:
         yield Fault("noise-reused", place=noise.place)

@@ -32,7 +32,7 @@ def _faults(update: Update) -> Statements:
 def judge_update(update: Update, epsilon: float | None = None) -> Statements:
     """`epsilon` is the declared one, if there is one."""
     if move := update.counterexample:
-        step, coordinate = move.index
+        step, coordinate = move.entry
         text = (
             f"step {step} moves coordinate {coordinate} by {move.found:.9g}, and {update.rule} by {move.expected:.9g}."
         )

@@ -1,6 +1,6 @@
-"""The test suite's own power: python -m tests.bench.mutants [--of core|audit|verify] [--every N] [FILE ...]
+"""The test suite's own power: python -m tests.bench.mutants [--of core|judge] [--every N] [FILE ...]
 
-Makes one small change at a time to a copy of the core, or of the diagnosis (an operator, a number, a comparison, a
+Makes one small change at a time to a copy of the core, or of the judge (an operator, a number, a comparison, a
 condition, a dropped sign, function or statement), runs its tests, and lists the changes that none noticed. Needs fork.
 """
 
@@ -26,8 +26,7 @@ CORE = ["special.py", "distributions/[!_]*.py", "networks.py", "procedure/model.
 TESTS = ["procedure", "distributions", "checks/test_hypotheses.py"]
 SUITES = {  # the files to change, and their tests
     "core": (CORE, TESTS),
-    "audit": (["conformance/audit/**/[!_]*.py"], ["conformance/audit"]),
-    "verify": (["conformance/[!_]*.py", "conformance/reference/[!_]*.py"], ["conformance"]),
+    "judge": (["judging/[!_]*.py"], [f"judging/test_{name}.py" for name in ("parts", "balance", "verdicts")]),
 }
 SWAPS = {
     ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Div, ast.Div: ast.Mult, ast.FloorDiv: ast.Mult, ast.Pow: ast.Mult,
