@@ -29,7 +29,9 @@ class Flow(Enum):
 class Framework(Protocol):
     """What a replay needs from PyTorch or JAX."""
 
-    arrays: Any  # the module with `broadcast_to` and `concatenate`
+    @property
+    def arrays(self) -> Any:
+        """The module with `broadcast_to` and `concatenate`."""
 
     def array(self, value: Any, dtype: str, shape: tuple[int, ...]) -> Any:
         """The framework's array, from one of its own, one of NumPy's, or a number."""

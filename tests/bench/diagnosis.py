@@ -16,6 +16,7 @@ from tests.measuring.port.formulas import random_vae, untruths
 from tests.measuring.port.suspects import FAULTS, random_pair, random_suspect
 
 EACH, PAIRS, UNLISTED, RIGHT, CHANGED = 8, 100, 40, 1000, 400
+# One function has both names, and a report gives one of them.
 ALIASES = {"variance-as-scale": "kl-sigma-for-variance", "kl-sigma-for-variance": "variance-as-scale"}
 # In these pairs the first fault leaves the second nothing to change, or makes the same function as it.
 MASKS = [
@@ -51,7 +52,8 @@ def gradcheck_objects(suspect, rng):
 def judge(suspect):
     report, faults = verify(suspect, suspect), set(suspect.faults)
     visible = faults - {second for first, second in MASKS if first in faults}
-    named, misnamed = visible <= set(report.causes), set(report.causes) - faults - set(map(ALIASES.get, faults))
+    named = all(fault in report.causes or ALIASES.get(fault) in report.causes for fault in visible)
+    misnamed = set(report.causes) - faults - set(map(ALIASES.get, faults))
     if not named or misnamed:
         print(suspect.faults, suspect.kl, report.causes, file=sys.stderr)
     return Counter(caught=report.verdict == "fail", named=named, misnamed=bool(misnamed))

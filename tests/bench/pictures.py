@@ -12,10 +12,10 @@ from PIL import Image  # comes with Matplotlib
 from scipy.stats import norm
 
 import refvae
-from refvae.conformance.reference.kls import kl_variations
-from refvae.conformance.reference.objective import Case, Objective
-from refvae.measuring.port.cases import sample_variations
-from refvae.conformance.reference.variation import Hypothesis
+from refvae.measuring.port.cases import Case
+from refvae.measuring.port.evidence import evaluate
+from refvae.measuring.port.spelling import Spelling
+from refvae.measuring.port.vectors import faulty_changes
 from refvae.plots import BLUE, GREY, ORANGE, STYLE, slide
 from refvae.training.optimizers import Adam
 
@@ -160,22 +160,20 @@ def differences():
     return figure
 
 
-def train(objective, model, x, steps=1500):
-    """Adam on a variant's objective. Every variant gets the same start, rows and noise."""
+def train(spelling, model, x, steps=1500):
+    """Adam on a spelling's objective. Every spelling gets the same start, rows and noise."""
     rng, adam = np.random.default_rng(0), Adam()
     eta, state = model.init(rng), np.zeros((adam.slots, model.layout.size))
     for t in range(steps):
         rows, eps = x[rng.integers(len(x), size=100)], rng.normal(size=(100, model.latent_dim))
-        outcome = objective.evaluate(Case("step", model.unpack(eta), rows, eps))
+        outcome = evaluate(spelling, model, Case("step", model.unpack(eta), rows, eps))
         adam.step(eta, model.layout.total(outcome.grads), state, t, 0.01 * (1 - t / steps))
     return eta
 
 
 def with_mistake(model, name):
-    variations = [*sample_variations(model, is_bound=False), *kl_variations(model, "analytic-kl")]
-    first = [variation for variation in variations if variation.name == name][:1]
-    weight = {"likelihood-averaged": model.data_dim, "kl-averaged": 1 / model.latent_dim}.get(name, 1)
-    return Hypothesis(Objective.of(model, "analytic-kl")).adding(*first).setting({"weight": weight}).objective
+    changes = {"no mistake": {}} | faulty_changes(model, is_bound=False)
+    return Spelling(estimator="analytic-kl", **changes[name])
 
 
 def mistakes():

@@ -51,7 +51,7 @@ def recorded_model(params: Arrays, decoder_variance: float | None) -> Model:
     else:
         pieces = mlp_vae(1, 1, (), likelihood="gaussian", decoder_variance=decoder_variance or "head")
     sizes = {"data_dim": params[outputs[0]].shape[1], "latent_dim": params["mean"].shape[1]}
-    return replace(pieces, **sizes, encoder=heads(LATENT), decoder=heads(outputs))  # type: ignore[arg-type]
+    return replace(pieces, **sizes, encoder=heads(LATENT), decoder=heads(outputs))
 
 
 def _within_range(evidence: Evidence) -> tuple[Evidence, tuple[Edge, ...]]:
@@ -163,6 +163,8 @@ def measure_arrays(
         _refuse_what_one_step_cannot_tell(measured, evidence, spelling)
     if isinstance(measured.kls[0], Gap) and measured.kls[0].reason == "no-kl" and abs(spelling.constant) > 1e-3:
         raise Unmeasurable("free-bits")  # a KL that rests on its floor is a constant
+    if spelling.estimator == "stl" and beta != 1:  # only the value vouches for it, and some β fits any value
+        measured = replace(measured, kls=(Gap("only-through-networks"),))
     unseen = [*NEVER_SEEN, *["prior-gradient-missing"] * (spelling.estimator != "analytic-kl")]
     unseen += ["kl-detached"] * (spelling.estimator == "stl") + ["the noise's law"] * (case.eps.size < ENOUGH_NOISE)
     likelihood = _seen_in_the_outputs(measured.likelihoods[0], case, edges)

@@ -31,6 +31,7 @@ from refvae.measuring.port.evidence import VALUE, Evidence
 from refvae.measuring.port.spelling import SHARED_NOISE, UNIFORM_NOISE, Spelling
 from refvae.networks import ACTIVATIONS
 from refvae.procedure.model import Model
+from refvae.procedure.wiring import head_blocks
 
 USUAL_BATCH_SIZES = (16, 32, 64, 100, 128, 256, 512)
 NAMES = {"mean": "μ", "log_var": "σ"}
@@ -55,9 +56,8 @@ def _noise(spelling: Spelling, evidence: Evidence) -> Noise:
     if spelling.noise in UNIFORM_NOISE:
         low, high = UNIFORM_NOISE[spelling.noise]
         return Noise("uniform", low=low, high=high)
-    return {"given": Noise(), "scaled": Noise("scaled normal", sd=number), "constant": Noise("constant", number)}[
-        spelling.noise
-    ]
+    laws = {"given": Noise(), "scaled": Noise("scaled normal", sd=number), "constant": Noise("constant", number)}
+    return laws[spelling.noise]
 
 
 def sample_of(spelling: Spelling, evidence: Evidence, proof: Proof) -> Sample:
@@ -82,13 +82,14 @@ def kl_of(spelling: Spelling, evidence: Evidence, proof: Proof) -> Kl:
     model = evidence.model
     shares = _shares(spelling, "kl")
     is_zero = bool(shares) and not np.round(list(shares.values()), 4).any()
-    if spelling.cut_off and spelling.estimator != "analytic-kl" and not evidence.is_one_step:
+    if spelling.cut_off and not evidence.is_one_step:  # in a cut case, the encoder gets the KL's gradient alone
         shares = {"μ": 0.0}
+        heads = evidence.cheap(head_blocks(model.encoder))
+        is_zero = not any(evidence.observed[case][name].any() for case in evidence.cut for name in heads)
     formula = FOR_THE_ROOT_OF_SIGMA if spelling.kl_power != 1 else spelling.formula
     if spelling.formula and spelling.weight and not evidence.is_one_step:  # the constant is shown as a part of it
-        formula = replace(
-            spelling.formula, constant=RIGHT_CONSTANT - spelling.constant / spelling.weight / model.latent_dim
-        )
+        constant = RIGHT_CONSTANT - spelling.constant / spelling.weight / model.latent_dim
+        formula = replace(spelling.formula, constant=constant)
     is_standard = model.prior.gaussian and not model.prior.heads(model.latent_dim)
     return Kl(
         proof,
@@ -156,7 +157,7 @@ def _pool(spelling: Spelling, evidence: Evidence, proof: Proof) -> Pool | None:
         proof,
         is_surrogate=spelling.pool.startswith("surrogate"),
         are_weights_detached=not spelling.pool.endswith("undetached"),
-        is_over_rows=spelling.pool.startswith("over rows"),
+        is_over_rows=spelling.pool == "over rows",
         is_after_rows=spelling.pool.startswith("after rows"),
         temperature=1 / entries if spelling.averages_log_weights else 1.0,
         entries=entries,
@@ -180,9 +181,8 @@ def describe(spelling: Spelling, evidence: Evidence, proof: Proof, sizes: Sizes 
     sizes = sizes or Sizes(len(case.x), draws, (model.data_dim,), (), (model.latent_dim,), ())
     weight = -spelling.factor / (sizes.rows * draws)
     likelihood = likelihood_of(spelling, evidence, proof, weight)
-    with_kl, without = (
-        max(each.miss for each in one) for one in (proof, evidence.proof(replace(spelling, weight=0.0)))
-    )
+    with_kl = max((each.miss for each in proof), default=0.0)
+    without = max(each.miss for each in evidence.proof(replace(spelling, weight=0.0)))
     is_kl_absent = without <= (1 if spelling.weight == evidence.beta else max(5 * with_kl, 0.01))
     kl: Kl | Gap = kl_of(spelling, evidence, proof)
     if is_kl_absent:
@@ -194,7 +194,9 @@ def describe(spelling: Spelling, evidence: Evidence, proof: Proof, sizes: Sizes 
         proof,
         pool=_pool(spelling, evidence, proof),
         row_counts=(sizes.rows,),
-        constant=spelling.factor * spelling.constant,
+        constant=0.0
+        if spelling.pool == "over rows"
+        else spelling.factor * spelling.constant,  # no count is right there
         slack=float(evidence.slack(spelling, 0, VALUE).max()),
         is_constant_proved=not evidence.is_one_step,
         gradient=Gradient({"every parameter": 1 / spelling.value_factor}),

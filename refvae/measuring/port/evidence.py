@@ -133,6 +133,10 @@ class Evidence:
         return self.cases[0].d_z is not None
 
     @property
+    def cut(self) -> list[int]:
+        return [index for index, case in enumerate(self.cases) if case.is_cut]
+
+    @property
     def whole(self) -> View:
         return View(list(range(len(self.cases))), list(self.observed[0]))
 
@@ -157,15 +161,11 @@ class Evidence:
         for case in self.cases:
             outcome = evaluate(replace(self.specified, weight=min(self.beta, 1)), self.model, case)
             for name, own in sizes.items():
-                gradient = outcome.grads.get(name, np.zeros(0))
-                terms = (
-                    Outer(np.abs(gradient.delta), np.abs(gradient.a))
-                    if isinstance(gradient, Outer)
-                    else np.abs(gradient)
-                )
                 total = np.zeros(self.observed[0][name].shape)
-                if name in outcome.grads:
-                    sum_rows(terms, total)
+                if isinstance(gradient := outcome.grads.get(name), Outer):
+                    sum_rows(Outer(np.abs(gradient.delta), np.abs(gradient.a)), total)
+                elif gradient is not None:
+                    sum_rows(np.abs(gradient), total)
                 own.append(outcome.size if name == VALUE else total.max())
         # A cut case may have no terms in a block, so the ordinary ones give a least size.
         return {name: np.nan_to_num(np.maximum(own, 0.1 * max(own[:4]))) for name, own in sizes.items()}

@@ -83,13 +83,10 @@ def _ignoring_noise(caller: Caller, evidence: Evidence, rng: np.random.Generator
     case, seen = evidence.cases[0], evidence.observed[0]
     other = caller(case._replace(eps=noise_like(evidence.model, case.eps.shape, rng)))
     blocks = evidence.model.decoder.blocks
-    if not any(seen[name].any() for name in blocks) or not all(
-        np.array_equal(other[name], seen[name]) for name in blocks
-    ):
-        return None
-    return Sample(
-        tuple(Comparison.of(name, other[name], seen[name], 0, is_fresh=True) for name in blocks), is_decoded=False
-    )
+    proof = tuple(Comparison.of(name, other[name], seen[name], 0, is_fresh=True) for name in blocks)
+    is_same = all(each.miss == 0 for each in proof)
+    is_alive = all(seen[name].any() for name in blocks)  # behind dead ReLUs no z matters
+    return Sample(proof, is_decoded=False) if is_same and is_alive else None
 
 
 def _measure_layout(
@@ -114,17 +111,16 @@ def _measure_layout(
         measured = with_edges(measured, evidence, spelling, ((case, caller.attempt(case)) for case in edges))
     if not is_exact and (ignoring := _ignoring_noise(caller, evidence, rng)):
         measured = replace(measured, samples=(ignoring,))
-        port = replace(
-            port, counterexamples={part: each for part, each in port.counterexamples.items() if part != "sample"}
-        )
+        others = {part: each for part, each in port.counterexamples.items() if part != "sample"}
+        port = replace(port, counterexamples=others)
     (sample,) = measured.samples
     if isinstance(caller.candidate, Adapted) and isinstance(sample, Sample) and caller.candidate.reuses_noise():
         measured = replace(measured, samples=(replace(sample, noise=sample.noise._replace(is_reused=True)),))
     layout = "(in, out)" if caller.takes_transposed or caller.gives_transposed else "(out, in)"
     port = replace(port, habits={**port.habits, "weights": layout}, accumulates=caller.carried is not None)
-    return replace(
-        measured, port=replace(port, networks=port.networks or (None if "networks" in port.counterexamples else HIDDEN))
-    ), is_exact
+    if not port.networks and "networks" not in port.counterexamples:
+        port = replace(port, networks=HIDDEN)
+    return replace(measured, port=port), is_exact
 
 
 def measure_function(

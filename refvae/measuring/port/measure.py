@@ -13,7 +13,7 @@ from refvae.measuring.port.cases import Case, without_networks
 from refvae.measuring.port.describe import describe
 from refvae.measuring.port.evidence import VALUE, Evidence, View, is_finite
 from refvae.measuring.port.search import Found, Search
-from refvae.measuring.port.spelling import Spelling
+from refvae.measuring.port.spelling import RIGHT_OUTPUTS, Spelling
 from refvae.procedure.wiring import head_blocks, head_parameters, mean_activation
 
 EDGE_TOLERANCE = {"float64": 1e-6 / 2e-12, "float32": 1e-3 / 5e-5}  # in units of the usual slack
@@ -22,24 +22,14 @@ HIDDEN = Gap("hidden")
 
 def mended(spelling: Spelling, evidence: Evidence) -> Spelling:
     """The same conventions, without anything that may be a fault."""
-    kept = (
-        "decoder_link",
-        "guard",
-        "drops_constant_term",
-        "link",
-        "sigma_floor",
-        "variance_floor",
-        "estimator",
-        "log_q",
-    )
-    right = replace(evidence.specified, factor=spelling.factor, **{name: getattr(spelling, name) for name in kept})
+    kept = ["factor", "decoder_link", "guard", "drops_constant_term"]
+    kept += ["link", "sigma_floor", "variance_floor", "estimator", "log_q"]
+    right = replace(evidence.specified, **{name: getattr(spelling, name) for name in kept})
     if spelling.kl_power != 1:  # the link that was meant is the KL's, if that is a usual one
         sigma = LINKS[spelling.link].sigma(LINK_POINTS) ** (spelling.kl_power * (1 + spelling.is_squared))
         right = replace(right, link=link_of(sigma) or spelling.link)
-    is_a_choice = spelling.output in (("mean", "sigmoid"), ("mean", "tanh"))
-    return replace(
-        right, output=spelling.output if is_a_choice else None, cut_off="all" if evidence.is_one_step else None
-    )
+    output = spelling.output if spelling.output in RIGHT_OUTPUTS else None
+    return replace(right, output=output, cut_off="all" if evidence.is_one_step else None)
 
 
 class Departure:
@@ -54,8 +44,7 @@ class Departure:
         self.spelling = spelling
         self.proof = evidence.proof(spelling)
         self.blocks = [comparison.quantity for comparison in self.proof if comparison.miss > 1]
-        cut = [index for index, case in enumerate(evidence.cases) if case.is_cut]
-        self.when_cut = set(evidence.wrong_blocks(spelling, View(cut, self.blocks)))
+        self.when_cut = set(evidence.wrong_blocks(spelling, View(evidence.cut, self.blocks)))
         self.in_decoder = set(self.blocks).intersection(model.decoder.blocks)
         self.outputs = self.in_decoder.intersection(head_blocks(model.decoder))
         self.heads = set(self.blocks).intersection([*head_blocks(model.encoder), *model.prior_heads.blocks])
@@ -85,11 +74,7 @@ class Departure:
         in_no_layer = self.heads.difference(*layers)
         reaches_a_whole_head = in_no_layer or any(set(blocks) <= set(self.blocks) for blocks in layers)
         starts_inside_the_decoder = self.in_decoder and not self.outputs
-        if (
-            VALUE not in self.blocks
-            and (starts_inside_the_decoder or not reaches_a_whole_head)
-            and "z" not in self.blocks
-        ):
+        if {VALUE, "z"}.isdisjoint(self.blocks) and (starts_inside_the_decoder or not reaches_a_whole_head):
             return "networks"
         if "sample" in self.terms or (self.terms == ["likelihood"] and not self.in_decoder):
             return "sample"
@@ -107,11 +92,8 @@ class Departure:
         """The id of something that right code does, and that departs in this way."""
         evidence = self.evidence
         gradients = [name for name in self.blocks if name != VALUE]
-        if (
-            VALUE in self.blocks
-            and set(gradients) - set(evidence.cheap(gradients))
-            and all(map(self._is_like_a_penalty, gradients))
-        ):
+        reaches_a_matrix = evidence.cheap(gradients) != gradients
+        if VALUE in self.blocks and reaches_a_matrix and all(map(self._is_like_a_penalty, gradients)):
             return "weight-penalty"
         if self.heads and not self.in_decoder and "z" not in self.blocks and _kl_rests(evidence):
             return "free-bits"
@@ -125,8 +107,7 @@ def _kl_rests(evidence: Evidence) -> bool:
     if evidence.is_one_step:
         return bool((evidence.observed[0]["mean"] == evidence.cases[0].d_z).any())
     heads = evidence.cheap(head_blocks(evidence.model.encoder))
-    cut = [seen for case, seen in zip(evidence.cases, evidence.observed, strict=True) if case.is_cut]
-    rests = [any((seen[name] == 0).any() for name in heads) for seen in cut]
+    rests = [any((evidence.observed[case][name] == 0).any() for name in heads) for case in evidence.cut]
     return any(rests) and not all(rests)
 
 
@@ -134,10 +115,8 @@ def _habits(spelling: Spelling, evidence: Evidence) -> dict[str, Any]:
     heads = evidence.model.likelihood.heads(evidence.model.data_dim)
     habits: dict[str, Any] = {"precision": evidence.precision}
     if "mean" in heads:
-        is_chosen = spelling.output and spelling.output[0] == "mean"
-        habits["decoder mean"] = (
-            spelling.output[1] if is_chosen and spelling.output else mean_activation(evidence.model.decoder)
-        )
+        head, activation = spelling.output or ("", "")
+        habits["decoder mean"] = activation if head == "mean" else mean_activation(evidence.model.decoder)
     if "log_var" in heads:
         habits["decoder scale"] = spelling.decoder_link
     if spelling.drops_constant_term:
@@ -153,7 +132,10 @@ def _unexplained(departure: Departure, sizes: Sizes | None) -> Measurements:
     spelling = departure.spelling
     port = Port({"precision": evidence.precision}, blocks=tuple(departure.blocks), terms=tuple(departure.terms))
     if reason := departure.innocent_reason():
-        return Measurements((Gap(reason),), (Gap(reason),), (Gap(reason),), Gap(reason), port=port)
+        gap = Gap(reason)
+        return Measurements(
+            (gap,), (gap,), (gap,), gap, port=replace(port, networks=None if evidence.is_one_step else gap)
+        )
     part = departure.part
     search = Search(evidence)
     whole = describe(spelling, evidence, tuple(each for each in departure.proof if each.miss <= 1), sizes)
@@ -192,15 +174,10 @@ def measure_port(
         port = replace(port, blocks=tuple(off.blocks), terms=tuple(off.terms))
         return replace(describe(spelling, evidence, proof, sizes), port=port), found
     departure = Departure(evidence, spelling)
-    if run and VALUE in departure.when_cut:
+    if run and departure.in_decoder and VALUE in departure.when_cut:  # as another network would have it
         bare = _without_networks(evidence, run)
         without = Search(bare).run()
-        is_of_one_block = without.spelling.formula and len(departure.blocks) <= 2  # a head's bias, and the value
-        if (
-            without.is_exact
-            and not is_of_one_block
-            and evidence.wrong_blocks(without.spelling, View(Search(evidence).of_formula.cases, [VALUE]))
-        ):
+        if without.is_exact and evidence.wrong_blocks(without.spelling, View(evidence.cut, [VALUE])):
             measured = describe(without.spelling, bare, bare.proof(without.spelling))
             port = Port(_habits(without.spelling, bare), networks=Gap("other-networks"))
             return replace(measured, samples=(Gap("only-through-networks"),), port=port), found

@@ -114,8 +114,8 @@ class ResultsFile:
                 port = Port({}, blocks=(VALUE,), stage=self._first_difference(evidence.specified), has_stages=True)
                 return [replace(not_finite(evidence.model, evidence.estimator, case, seen), port=port)]
         measured, (spelling, is_exact) = measure_port(evidence)
+        assert measured.port
         port = measured.port
-        assert port
         right = mended(spelling, evidence) if is_exact else evidence.specified
         if is_exact and set(port.blocks) <= {VALUE}:
             measured = with_edges(measured, evidence, spelling, self.edges)
@@ -123,6 +123,5 @@ class ResultsFile:
         updates = [self._update(spelling, *each) for each in self.trajectories]
         plain = Update("ascent", updates[0].steps) if updates else None
         update = next((each for each in updates if each != plain), plain) if is_exact else None
-        return [
-            replace(measured, port=replace(port, stage=self._first_difference(right), has_stages=True, update=update))
-        ]
+        port = replace(port, stage=self._first_difference(right), has_stages=True, update=update)
+        return [replace(measured, port=port)]

@@ -19,7 +19,15 @@ from refvae.layout import Array
 from refvae.measuring.formulas import find_formula, weight_of
 from refvae.measuring.port.cases import Role, has_mean_and_scale, has_normal_noise
 from refvae.measuring.port.evidence import TOLERANCE, VALUE, Evidence, View
-from refvae.measuring.port.spelling import POOLS, SHARED_NOISE, SWAPS, UNIFORM_NOISE, Spelling
+from refvae.measuring.port.spelling import (
+    POOLS,
+    RIGHT_OUTPUTS,
+    SHARED_NOISE,
+    SWAPS,
+    UNIFORM_NOISE,
+    USUAL_GUARDS,
+    Spelling,
+)
 from refvae.procedure.estimators import applicable
 from refvae.procedure.model import Model
 from refvae.procedure.wiring import head_blocks, mean_activation
@@ -65,8 +73,8 @@ def likelihood_changes(model: Model) -> list[list[Change]]:
     ]
 
 
-def sample_changes(model: Model, is_bound: bool) -> list[list[Change]]:
-    shared = [name for name in SHARED_NOISE if is_bound or "draw" not in name]
+def sample_changes(model: Model) -> list[list[Change]]:
+    shared = [name for name in SHARED_NOISE if "draw" not in name]
     stand_in = float(model.posterior.base.from_normal(np.zeros(1))[0])
     noises: list[Change] = [{"noise": "constant", "noise_number": stand_in}, *({"noise": name} for name in shared)]
     if has_normal_noise(model):
@@ -157,17 +165,19 @@ class Search:
             multiples = np.linalg.lstsq(columns / norms, rest, rcond=1e-9)[0] / norms
             if np.linalg.norm(rest - columns @ multiples) > 0.9 * np.linalg.norm(rest):
                 break
-            best = _with_numbers(
-                best, {name: _number(best, name) + n * steps[name] for name, n in zip(free, multiples, strict=True)}
-            )
+            moves = zip(free, multiples, strict=True)
+            best = _with_numbers(best, {name: _number(best, name) + n * steps[name] for name, n in moves})
             rest = self.residual(best, view, start)
         return best, float(np.abs(self.residual(best, view) if best.factor != start.factor else rest).max())
 
     def exact(self, start: Spelling, view: View, free: Sequence[str], small: Iterable[Change] = ()) -> Spelling | None:
         """The spelling with its numbers fitted, and with one small number that right code adds if that is needed."""
-        found, miss = self.fit(start, view, free)
-        if miss <= 1 or miss * TOLERANCE[self.evidence.precision] > ROUGH:
-            return found if miss <= 1 and found.factor else None
+        for cases in dict.fromkeys([1, len(view.cases)]):  # one case is enough to rule out most
+            found, miss = self.fit(start, View(view.cases[:cases], view.blocks), free)
+            if miss * TOLERANCE[self.evidence.precision] > ROUGH:
+                return None
+        if miss <= 1:
+            return found if found.factor else None
         refined = []
         for change in small:
             name = next(iter(change))
@@ -180,10 +190,9 @@ class Search:
         """With the factor that most entries have, so that a few wrong ones do not count."""
         predicted = self.evidence.predicted(replace(spelling, factor=1.0), view)
         ratios = [self.evidence.observed[case][name].ravel() / block.ravel() for case, name, block in predicted]
-        usable = [
-            ratio for ratio in np.concatenate([np.zeros(0), *ratios])[:MOST_FITTED] if np.isfinite(ratio) and ratio
-        ]
-        return replace(spelling, factor=float(np.median(usable))) if usable else spelling
+        every = np.concatenate([np.zeros(0), *ratios])[:MOST_FITTED]
+        usable = every[np.isfinite(every) & (every != 0)]
+        return replace(spelling, factor=float(np.median(usable))) if usable.size else spelling
 
     def _nearest(self, spellings: Iterable[Spelling], view: View) -> Spelling:
         """The one that leaves the fewest digits wrong."""
@@ -192,12 +201,16 @@ class Search:
     def likelihood(self) -> Found:
         view = self.of_likelihood
         guard = [{"guard": 1e-9}] * is_cross_entropy(self.model)
+        rights = []
         for count in range(3):
             for spelling in _changed(self.evidence.specified, likelihood_changes(self.model), count):
                 start = self._with_usual_factor(spelling, view)
                 if found := self.exact(start, view, ["factor"], [] if spelling.swap else guard):
                     return Found(found, True)
-        return Found(self._with_usual_factor(self.evidence.specified, view), False)
+                if spelling.output in RIGHT_OUTPUTS and not spelling.swap:
+                    rights.append(spelling)
+        rights += [replace(self.evidence.specified, guard=each) for each in USUAL_GUARDS if guard]
+        return Found(self._nearest((self._with_usual_factor(each, view) for each in rights), view), False)
 
     def _floors(self) -> list[Change]:
         return [{"sigma_floor": 1e-9}, {"variance_floor": 1e-9}] * has_mean_and_scale(self.model)
@@ -207,21 +220,18 @@ class Search:
 
     def samples(self, start: Spelling) -> Iterator[Spelling]:
         """Those that fit, with the fewest changes first. More are tried only while the noise leaves no trace of σ."""
-        changes = sample_changes(self.model, self.evidence.is_bound)
-        if not self.evidence.cases[0].is_noise_known:  # it is worked out from z, and judged afterwards
-            changes = changes[:1]
+        changes = sample_changes(self.model)
+        if not self.of_sample.cases:  # nothing shows the sample; a step's noise is worked out from z, and judged later
+            changes = changes[:1] if self.evidence.is_one_step else []
         is_shown = False
         for count in range(3):
             for spelling in (each for changed in _changed(start, changes, count) for each in self._links(changed)):
                 free = ["noise_number"] * (spelling.noise in ("constant", "scaled"))
                 found = self.exact(spelling, self.of_sample, free, self._floors())
                 if found and not (found.noise == "scaled" and min(abs(found.noise_number - n) for n in (0, 1)) < 1e-5):
-                    is_shown |= bool(self.of_sample.cases) and (found.noise, round(found.noise_number, 5)) != (
-                        "constant",
-                        0,
-                    )
+                    is_shown |= found.noise != "constant" or round(found.noise_number, 5) != 0
                     yield found
-            if is_shown:
+            if is_shown and self.of_sample.cases:
                 return
 
     def _forms(self, start: Spelling) -> list[Spelling]:
@@ -255,24 +265,17 @@ class Search:
         scale = "factor" if self.is_flat else "weight"
         heads = self.model.posterior.heads(self.model.latent_dim)
         paths, of_kl = ([f"{path} {head}" for head in heads] for path in ("path", "kl"))
+        changes = kl_changes(self.model)
+        numbers = [[], [scale, "constant"], [scale, "constant", *paths, *of_kl]]
         if self.evidence.is_one_step:  # one value cannot give both a weight and a constant, so a gradient has to
-            changes, numbers = (
-                kl_changes(self.model)[:1],
-                [[], [scale], [*paths, *of_kl], ["constant"], [scale, "constant"]],
-            )
-        else:
-            changes, numbers = kl_changes(self.model), [[], [scale, "constant"], [scale, "constant", *paths, *of_kl]]
+            changes = changes[:1]
+            numbers = [[], [scale], [*paths, *of_kl], ["constant"], [scale, "constant"]]
         if stage < len(numbers):
-            changed = [
-                each for count in range(3 if stage else 1) for form in forms for each in _changed(form, changes, count)
-            ]
-            for spelling in changed:
-                is_cut_off_in_vain = (
-                    spelling.estimator == "analytic-kl" and spelling.cut_off and not self.evidence.is_one_step
-                )
-                is_unweighable = self.evidence.is_one_step and spelling.estimator == "stl" and scale in numbers[stage]
-                if not (is_cut_off_in_vain or is_unweighable):
-                    yield spelling, numbers[stage]
+            if self.evidence.is_one_step and scale in numbers[stage]:  # and stl's gradient does not
+                forms = [form for form in forms if form.estimator != "stl"]
+            for count, form in product(range(3 if stage else 1), forms):
+                usable = changes[:2] if form.estimator == "analytic-kl" else changes  # it has nothing to cut off from z
+                yield from ((each, numbers[stage]) for each in _changed(form, usable, count))
         elif has_standard_kl(self.model) and not self.evidence.is_bound:
             for spelling in self._with_formula(forms[0]):
                 for each in [spelling, replace(spelling, drops_constant_term=True)]:
@@ -289,18 +292,23 @@ class Search:
     def _pooled(self, spelling: Spelling) -> Spelling | None:
         if not self.evidence.is_bound:
             return spelling
-        for averages, pool in product((False, True), POOLS):
-            trial = replace(spelling, pool=pool, averages_log_weights=averages)
-            for estimator in dict.fromkeys([spelling.estimator, "iwae", "dreg"]):
-                if np.abs(self.residual(replace(trial, estimator=estimator), self.of_pool)).max() <= 1:
-                    return replace(trial, estimator=estimator)
+        changes: list[Change] = [
+            {"pool": pool, "averages_log_weights": averages} for averages, pool in product((False, True), POOLS)
+        ]
+        if spelling.noise == "given":  # where all draws are alike, it does not show that they share their noise
+            changes += [{"noise": name, "log_q": way} for name in SHARED_NOISE for way in (spelling.log_q, "given")]
+        for change, estimator in product(changes, dict.fromkeys([spelling.estimator, "iwae", "dreg"])):
+            trial = replace(spelling, estimator=estimator, **change)
+            if np.abs(self.residual(trial, self.of_pool)).max() <= 1:
+                return trial
         return None
 
     def kl(self, samples: list[Spelling]) -> Spelling | None:
         guards = [{"kl_guard": 1e-9, "kl_guard_power": power} for power in (2, 1)] * has_standard_kl(self.model)
         for stage, sample in product(range(6 if self.evidence.is_one_step else 4), samples):
             for trial, free in self._kl_trials(sample, stage):
-                small = [*guards * (trial.estimator == "analytic-kl"), *self._floors() * (not self.of_sample.cases)]
+                floors = [] if trial.sigma_floor or trial.variance_floor else self._floors()  # too small to show in z
+                small = [*guards * (trial.estimator == "analytic-kl"), *floors]
                 free = free or ["factor"] * self.is_flat
                 refined = [name for name in ("guard", "sigma_floor", "variance_floor") if getattr(trial, name)]
                 found = self.exact(trial, self.of_kl, [*free, *refined], small if stage < 2 else ())
@@ -315,7 +323,10 @@ class Search:
         if found := self.kl(samples):
             return Found(found, True)
         starts = samples[: len(LINKS)] or self._links(likelihood.spelling)
-        nearest = self._nearest((form for start in starts for form in self._forms(start)), self.of_kl)
+        forms = [form for start in starts for form in self._forms(start)]
+        if not likelihood.is_exact:  # then the KL may tell the factor better
+            forms += [self._with_usual_factor(form, self.of_formula) for form in forms]
+        nearest = self._nearest(forms, self.of_kl)
         values = View(self.of_kl.cases, [VALUE])
         for name in ("constant", "value_factor") if len(values.cases) > 1 else ():
             if found := self.exact(nearest, values, [name]):

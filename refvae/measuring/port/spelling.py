@@ -3,9 +3,9 @@
 No density is written here: the formulas are the model's own pieces.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ from refvae.procedure.model import Model
 from refvae.special import sigmoid, softplus
 
 Pullback = Callable[[Arrays], Arrays]
-SHARED_NOISE = {
+SHARED_NOISE: dict[str, Any] = {
     "first row": np.s_[..., :1, :],
     "last row": np.s_[..., -1:, :],
     "first latent": np.s_[..., :1],
@@ -31,11 +31,19 @@ SHARED_NOISE = {
     "first draw of the first row": np.s_[:1, :1],
 }
 UNIFORM_NOISE = {"[0, 1]": (0.0, 1.0), "[-1, 1]": (-1.0, 1.0), "variance 1": (-(3**0.5), 3**0.5)}
+USUAL_GUARDS = (1e-6, 1e-7, 1e-8, 1e-10, 1e-12)
+RIGHT_OUTPUTS = (None, ("mean", "sigmoid"), ("mean", "tanh"))  # an activation on a decoder's mean may be a choice
+
+
+def _guarded_log(guard: float, x: Array) -> Any:
+    return np.log(x + guard)
+
+
 # How a cross-entropy that takes the data as its probability keeps the log of a bit of 0 finite.
 FINITE_LOGS: dict[str, Callable[[Array], Any]] = {
     "capped": lambda x: np.maximum(np.log(x), -100),
     "clipped": lambda x: np.log(x.clip(1e-7, 1 - 1e-7)),
-    **{f"{guard}": lambda x, guard=guard: np.log(x + guard) for guard in (1e-6, 1e-7, 1e-8, 1e-10, 1e-12)},  # type: ignore[misc]
+    **{str(guard): partial(_guarded_log, guard) for guard in USUAL_GUARDS},
 }
 SWAPS = ("logits", "logits, with a sigmoid", *FINITE_LOGS)
 
@@ -91,9 +99,8 @@ def powered(heads: Arrays, power: float) -> Arrays:
 def _activated(heads: Arrays, name: str, which: tuple[str, ...]) -> tuple[Arrays, Arrays]:
     """The heads, and their slopes."""
     activation = ACTIVATIONS[name]
-    return heads | {head: activation.f(heads[head]) for head in which}, {
-        head: activation.slope(heads[head]) for head in which
-    }
+    activated = {head: activation.f(heads[head]) for head in which}
+    return heads | activated, {head: activation.slope(heads[head]) for head in which}
 
 
 def read_heads(spelling: Spelling, raw: Arrays) -> tuple[Arrays, Pullback, Any]:
@@ -113,11 +120,9 @@ def read_heads(spelling: Spelling, raw: Arrays) -> tuple[Arrays, Pullback, Any]:
 
     def pullback(d: Arrays) -> Arrays:
         d = {name: each * slope.get(name, 1) for name, each in d.items()}
-        return (
-            added(d | {"mean": 0 * d["mean"], "log_var": 0 * d["mean"]}, {source: d["mean"] + d["log_var"]})
-            if source
-            else d
-        )
+        if not source:
+            return d
+        return d | dict.fromkeys(("mean", "log_var"), 0 * d["mean"]) | {source: d["mean"] + d["log_var"]}
 
     return heads | {"log_var": power * log_var}, pullback, head
 
@@ -158,9 +163,8 @@ def log_likelihood(spelling: Spelling, model: Model, x: Array, raw: Arrays) -> t
         slope["log_var"] = log_var_slope * slope.get("log_var", 1)
     if spelling.swap or spelling.guard:
         entries, in_logits = _cross_entropy(spelling, x, heads["logits"])
-        value, pullback = entries.sum(-1), lambda w: {"logits": w * in_logits}
-    else:
-        value, pullback = model.likelihood.log_density(x, heads)
+        return entries.sum(-1), lambda w: {"logits": w * in_logits * slope.get("logits", 1)}
+    value, pullback = model.likelihood.log_density(x, heads)
     if spelling.drops_constant_term and model.likelihood.constant_term:
         value = value - model.likelihood.constant_term(x)
     return value, lambda w: {name: d * slope.get(name, 1) for name, d in pullback(w).items() if name != "x"}
@@ -234,10 +238,10 @@ def _surrogate(h: Array, is_detached: bool, reports_bound: bool = False) -> Pool
     return Pooled(bound if reports_bound else value, share if is_detached else share * (1 + h - value))
 
 
-def _over_rows(h: Array, takes_off_log_k: bool) -> Pooled:
+def _over_rows(h: Array) -> Pooled:
     draws, rows = h.shape
     value, share = log_mean_exp(h.T)
-    return Pooled(np.full(rows, value.mean() + takes_off_log_k * math.log(rows / draws)), share.T * rows / draws)
+    return Pooled(np.full(rows, value.mean()), share.T * rows / draws)
 
 
 def _after_rows(h: Array, is_summed: bool) -> Pooled:
@@ -253,8 +257,7 @@ POOLS: dict[str, Callable[[Array], Pooled]] = {
     "mean": lambda h: Pooled(h.mean(0), np.full_like(h, 1 / len(h))),
     "surrogate, undetached": lambda h: _surrogate(h, is_detached=False),
     "bound, undetached": lambda h: _surrogate(h, is_detached=False, reports_bound=True),
-    "over rows, less log k": lambda h: _over_rows(h, takes_off_log_k=True),
-    "over rows": lambda h: _over_rows(h, takes_off_log_k=False),
+    "over rows": _over_rows,
     "after rows, summed": lambda h: _after_rows(h, is_summed=True),
     "after rows": lambda h: _after_rows(h, is_summed=False),
 }

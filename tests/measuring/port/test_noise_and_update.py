@@ -22,7 +22,7 @@ def test_right_noise_passes(seed):
         (lambda rng: rng.random(SHAPE), ["noise-uniform"]),
         (lambda rng: rng.uniform(-(3**0.5), 3**0.5, SHAPE), ["noise-uniform"]),
         (lambda rng: np.random.default_rng(1).normal(size=SHAPE), ["noise-reused"]),
-        (lambda rng: np.tile(0.1 * rng.normal(size=5), (8, 1)), ["noise-shared", "noise-scaled"]),
+        (lambda rng: np.tile(0.1 * rng.normal(size=5), (8, 1)), ["noise-scaled", "noise-shared"]),
         (lambda rng: rng.laplace(size=SHAPE), []),
         (lambda rng: (rng.normal(size=SHAPE) + 0.5 * rng.normal(size=5)) / 1.25**0.5, []),
     ],
@@ -34,7 +34,8 @@ def test_wrong_noise_is_named(draw, causes):
 
 
 def test_too_little_noise_is_inconclusive():
-    assert refvae.verify_noise(np.random.default_rng(0).normal(size=(3, 4, 2))).verdict == "inconclusive"
+    report = refvae.verify_noise(np.random.default_rng(0).normal(size=(3, 4, 2)))
+    assert (report.verdict, report.reasons) == ("inconclusive", {"noise": "few-draws"})
 
 
 def adam(*faults, dtype="f8"):

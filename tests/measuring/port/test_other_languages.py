@@ -120,9 +120,8 @@ def test_the_program_passes_through_files_that_fit_the_schema(capsys, tmp_path, 
 @pytest.mark.parametrize(
     ("causes", "stage", "replacements"),
     [
-        # To one who reads the head as log sigma, the same function has a right sample and a wrong KL.
         (
-            ["variance-as-scale", "kl-sigma-for-variance"],
+            ["variance-as-scale"],
             "z",
             [("Math.exp(v / 2) * eps", "Math.exp(v) * eps"), ("(d * noise[k]) / 2", "d * noise[k]")],
         ),

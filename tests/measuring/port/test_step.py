@@ -10,6 +10,7 @@ from tests.measuring.port.suspects import FAULTS, Suspect, random_suspect  # noq
 F, nn = torch.nn.functional, torch.nn
 # The rest are made before the recorded arrays, or belong to other models.
 VISIBLE = [f for f in FAULTS if not f.startswith(("iwae", "log-det", "activation", "prior-gradient"))]
+WEIGHTS = ["likelihood-averaged", "kl-averaged", "kl-weighted", "kl-sign"]
 
 
 def recorded(suspect, rng, with_eps):
@@ -24,12 +25,9 @@ def recorded(suspect, rng, with_eps):
 
 
 def plain_suspect(rng, *faults):
-    """No bound; and a detached KL only in closed form, since in one step a sampled one looks like stl."""
-    while (suspect := random_suspect(rng, *faults)).kl in (
-        "iwae",
-        "dreg",
-        *["stl", "sampled"] * ("kl-detached" in faults),
-    ):
+    """No bound. In one step stl's gradient shows no weight, and a sampled KL that is detached looks like stl."""
+    hiding = ["stl", "sampled"] if "kl-detached" in faults else ["stl"] if set(faults) & set(WEIGHTS) else []
+    while (suspect := random_suspect(rng, *faults)).kl in ("iwae", "dreg", *hiding):
         pass
     return suspect
 
@@ -49,6 +47,13 @@ def test_faults_are_named(fault, with_eps):
     report = refvae.verify_step(**recorded(plain_suspect(rng, fault), rng, with_eps))
     assert report.verdict == "fail"
     assert fault in report.causes
+
+
+@pytest.mark.parametrize("fault", WEIGHTS)
+def test_a_wrong_weight_under_stl_shows_only_in_the_value(fault):
+    suspect = Suspect(refvae.mlp_vae(7, 3, (4,)), (fault,), kl="stl")
+    report = refvae.verify_step(**recorded(suspect, np.random.default_rng(0), True))
+    assert (report.verdict, report.reasons["balance"]) == ("inconclusive", "value-disagrees")
 
 
 def test_a_step_cannot_show_a_missing_prior_gradient_and_says_so():
@@ -89,7 +94,8 @@ def test_large_logits_in_a_real_step_are_a_limit_and_not_a_failure():
 
 
 def test_a_kl_too_faint_to_see_is_inconclusive():
-    assert refvae.verify_step(**convolutional_step(lambda kl: -1e-7 * kl.sum()), beta=1e-7).verdict == "inconclusive"
+    report = refvae.verify_step(**convolutional_step(lambda kl: -1e-7 * kl.sum()), beta=1e-7)
+    assert (report.verdict, report.reasons) == ("inconclusive", {"kl": "faint-kl"})
 
 
 def test_an_unlisted_error_fails_in_its_block():

@@ -75,17 +75,18 @@ both = pytest.mark.parametrize("check", [port, step])
 
 def test_no_beta_makes_a_constant_kl_pass():
     report = step(kl=lambda s: 5.0)
-    assert report.verdict == "fail"
-    assert "no gradient" in str(report)
+    assert (report.verdict, report.reasons["balance"]) == ("inconclusive", "value-disagrees")
     assert "beta=" not in str(report)
     s = Net()(torch.rand(16, 12).round())
     sampled = ((s.z**2 - (s.z - s.m) ** 2 / s.v.exp() - s.v) / 2).sum().item()
-    assert not step(kl=lambda s: 5.0, options={"beta": abs(5 / sampled)})
+    report = step(kl=lambda s: 5.0, options={"beta": abs(5 / sampled)})
+    assert (report.verdict, report.reasons) == ("inconclusive", {"kl": "only-through-networks"})
 
 
-@both
-def test_a_softplus_on_the_log_variance(check):
-    assert check(head=F.softplus).causes == ["activation-on-head"]
+def test_a_softplus_on_the_log_variance():
+    assert port(head=F.softplus).causes == ["activation-on-head"]
+    report = step(head=F.softplus)
+    assert (report.verdict, report.reasons) == ("inconclusive", {"sample": "all-positive"})
 
 
 def test_a_relu_on_the_mean_of_data_with_negatives():
@@ -106,7 +107,7 @@ def test_counts_clipped_at_2_fail():
 def test_a_clamp_in_the_forward_pass_alone_is_told_from_a_true_clamp():
     assert set(port(head=lambda v: v.clamp(-20, 20)).limits) == {"log-var-clamped"}
     limits = port(head=lambda v: v + (v.clamp(-20, 20) - v).detach()).limits
-    assert "20 on" in limits["gradient-mismatch"]
+    assert "at encoder.log_var = 21" in limits["gradient-mismatch"]
 
 
 @pytest.mark.parametrize("z", [lambda s: s.m, lambda s: s.m + 0])
@@ -125,6 +126,7 @@ def test_no_noise(z):
 def test_another_network_is_no_fault_of_the_objective(pieces):
     report = port(**pieces)
     assert (report.verdict, report.parts["kl"], report.parts["likelihood"]) == ("inconclusive", "pass", "pass")
+    assert report.reasons["networks"] == "other-networks"
     assert "not the network that was described" in str(report)
     assert port(**pieces, loss=lambda s: s.fit - s.kl).causes == ["kl-sign"]
 
@@ -132,13 +134,19 @@ def test_another_network_is_no_fault_of_the_objective(pieces):
 @pytest.mark.parametrize(
     "pieces",
     [
-        {"inputs": lambda s: s.x.view(128, -1)},
         {"inputs": lambda s: torch.utils.checkpoint.checkpoint(torch.clone, s.x, use_reentrant=False)},
         {"z": lambda s: s.m + (s.v / 2).exp() * torch.randn(s.m.numel()).view_as(s.m)},
     ],
 )
 def test_habits_that_change_nothing(pieces):
     port(**pieces).require()
+
+
+def test_code_that_needs_one_batch_size_is_asked_for_it():
+    pieces = {"inputs": lambda s: s.x.view(128, -1)}
+    report = port(**pieces)
+    assert (report.verdict, report.reasons["kl"]) == ("inconclusive", "cannot-call")
+    port(options={"batch_size": 128}, **pieces).require()
 
 
 def test_a_compiled_module_with_a_frozen_layer():
@@ -151,7 +159,7 @@ def test_a_compiled_module_with_a_frozen_layer():
 def test_a_fixed_batch_size_is_asked_for():
     pieces = {"loss": lambda s: s.fit / len(s.x) + s.kl / 128}
     report = port(**pieces)
-    assert report.verdict == "inconclusive"
+    assert (report.verdict, report.reasons) == ("inconclusive", {"balance": "fixed-batch"})
     assert "batch_size=128" in str(report)
     port(options={"batch_size": 128}, **pieces).require()
 
@@ -166,9 +174,10 @@ def test_batch_norm_and_a_warm_up_get_their_true_reasons_and_leave_no_trace():
     state = torch.get_rng_state()
     report = refvae.verify(adapted(net), MODEL)
     assert (report.verdict, net.calls.item(), torch.equal(state, torch.get_rng_state())) == ("inconclusive", 0, True)
+    assert report.reasons["kl"] == "own-noise"
     assert "warm-up" in str(report)
     report = port(activation=lambda a: F.batch_norm(a, None, None, training=True).tanh())
-    assert report.verdict == "inconclusive"
+    assert (report.verdict, report.reasons["networks"]) == ("inconclusive", "other-networks")
     assert "batch norm" in str(report)
 
 
@@ -182,16 +191,19 @@ def with_sigma(sigma):
 @both
 @pytest.mark.parametrize(
     "pieces",
-    [
-        with_sigma(lambda v: (v.exp() + 1e-4).sqrt()),
-        with_sigma(lambda v: v),
-        {"kl": lambda s: ((s.m**2 + s.v.exp() - 1 - s.v) / 2).clamp(min=0.05).sum()},
-        {"kl": lambda s: ((s.m**2 + s.v.exp() - 1 - s.v) / 2).clamp(min=0.037).sum()},
-    ],
-    ids=["variance floor", "raw sigma", "free bits", "free bits at an odd floor"],
+    [with_sigma(lambda v: (v.exp() + 1e-4).sqrt()), with_sigma(lambda v: v)],
+    ids=["variance floor", "raw sigma"],
 )
 def test_right_conventions(check, pieces):
     check(**pieces).require()
+
+
+@both
+@pytest.mark.parametrize("floor", [0.05, 0.037])
+def test_free_bits_are_left_to_an_audit(check, floor):
+    report = check(kl=lambda s: ((s.m**2 + s.v.exp() - 1 - s.v) / 2).clamp(min=floor).sum())
+    assert (report.verdict, report.reasons["kl"]) == ("inconclusive", "free-bits")
+    assert "refvae.audit" in str(report)
 
 
 def test_a_tanh_on_the_decoders_mean():
@@ -208,6 +220,7 @@ def test_probabilities():
 def test_the_first_step_of_a_warm_up(check):
     report = check(loss=lambda s: s.fit + 0 * s.kl, options={"beta": 0})
     assert (report.parts["likelihood"], report.parts["balance"], report.parts["kl"]) == ("pass", "pass", "unchecked")
+    assert report.reasons == {"kl": "no-trace"}
 
 
 @both
@@ -224,11 +237,11 @@ def test_means_over_all_entries_are_named(check):
     assert check(loss=lambda s: s.fit / s.x.numel() + s.kl).causes == ["likelihood-averaged"]
 
 
-def test_a_further_term_is_not_blamed_on_the_kl():
-    report = step(loss=lambda s: s.fit + s.fit.detach() + s.kl)
-    assert (report.causes, report.parts["kl"]) == (["gradient-mismatch"], "pass")
-    report = step(loss=lambda s: s.fit + s.kl + 0.37 * s.net.enc.weight.square().sum())
+@pytest.mark.parametrize("term", [lambda s: s.fit.detach(), lambda s: 0.37 * s.net.enc.weight.square().sum()])
+def test_a_further_term_is_not_blamed_on_the_kl(term):
+    report = step(loss=lambda s: s.fit + s.kl + term(s))
     assert (report.verdict, report.parts["kl"]) == ("inconclusive", "pass")
+    assert report.reasons == {"balance": "value-disagrees"}
     assert "the value disagrees with the gradient" in str(report)
 
 
@@ -281,7 +294,8 @@ def test_tied_weights_and_missing_biases_point_to_audit():
 
 @both
 def test_a_reading_of_the_scale_that_is_not_known_is_no_fault(check):
-    assert check(**with_sigma(lambda v: 0.1 + 0.9 * F.softplus(v))).verdict == "inconclusive"
+    report = check(**with_sigma(lambda v: 0.1 + 0.9 * F.softplus(v)))
+    assert (report.verdict, report.reasons.get("kl")) == ("inconclusive", "unknown-link"), report
 
 
 def test_a_guard_in_the_kls_logarithm_in_float64():
@@ -291,7 +305,7 @@ def test_a_guard_in_the_kls_logarithm_in_float64():
 
 def test_a_penalty_on_the_weights_is_no_fault():
     report = port(loss=lambda s: s.fit + s.kl + 0.01 * s.net.enc.weight.square().sum())
-    assert report.verdict == "inconclusive"
+    assert (report.verdict, report.reasons["kl"]) == ("inconclusive", "weight-penalty")
     assert "a penalty on the weights" in str(report)
 
 
@@ -303,7 +317,8 @@ def test_advice_can_be_followed_and_is_not_given_for_a_missing_half():
 
 
 def test_a_constant_for_the_kl_is_one_cause():
-    assert port(kl=lambda s: 0.3).causes == ["kl-detached"]
+    report = port(kl=lambda s: 0.3)
+    assert (report.causes, report.kl_weight) == (["kl-weighted"], 0)
 
 
 def test_missing_noise_shows_behind_another_network():
@@ -318,8 +333,9 @@ def test_a_relu_on_the_logits():
     assert step(last=torch.relu).causes == ["activation-on-head"]
 
 
-def test_a_floor_that_trained_heads_reach():
-    step(**with_sigma(lambda v: F.softplus(v) + 1e-4), head=lambda v: 10 * v - 3).require()
+def test_a_floor_that_trained_heads_reach_is_no_fault():
+    report = step(**with_sigma(lambda v: F.softplus(v) + 1e-4), head=lambda v: 10 * v - 3)
+    assert (report.verdict, report.reasons["kl"]) == ("inconclusive", "unknown-link")
 
 
 def test_a_wide_step_with_an_unlisted_likelihood():
@@ -338,4 +354,5 @@ def test_with_its_noise_a_step_shows_a_sample_that_disagrees_with_its_kl():
     report = step(z=lambda s: s.m + (s.v / 3).exp() * eps, options={"eps": eps})
     assert report.parts["sample"] == "fail"
     sigma = with_sigma(lambda v: (v / 3).exp()) | {"z": lambda s: s.m + (s.v / 3).exp() * eps}
-    assert step(**sigma, options={"eps": eps}).verdict == "inconclusive"
+    report = step(**sigma, options={"eps": eps})
+    assert (report.verdict, report.reasons["kl"]) == ("inconclusive", "unknown-link")

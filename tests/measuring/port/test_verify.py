@@ -75,9 +75,9 @@ def test_right_variations_pass_and_their_conventions_are_named(seed):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_each_fault_is_named(fault, dtype):
     suspect = random_suspect(np.random.default_rng([FAULTS.index(fault), dtype.itemsize]), fault, dtype=dtype)
-    report = refvae.verify(suspect, suspect.model, estimator=suspect.estimator)
-    assert report.verdict == "fail"
-    assert {fault} <= set(report.causes) <= (SAME_FUNCTION if fault in SAME_FUNCTION else {fault})
+    expect = {"scale": suspect.scale} if fault in SAME_FUNCTION else None
+    report = refvae.verify(suspect, suspect.model, estimator=suspect.estimator, expect=expect)
+    assert (report.verdict, report.causes) == ("fail", [fault])
 
 
 @pytest.mark.parametrize(
@@ -93,6 +93,19 @@ def test_pairs_are_named(pair):
     assert set(refvae.verify(Suspect(MODEL, pair, cross_entropy="guarded"), MODEL).causes) == set(pair)
 
 
+@pytest.mark.parametrize(
+    ("fault", "kl"),
+    [
+        *(("kl-detached", kl) for kl in ("sampled", "stl", "iwae")),
+        ("noise-shared", "iwae"),
+        ("iwae-wrong-axis", "iwae"),
+    ],
+)
+def test_a_fault_keeps_its_one_name_under_a_sampled_kl(fault, kl):
+    suspect = Suspect(MODEL, (fault,), kl=kl)
+    assert refvae.verify(suspect, MODEL, estimator=suspect.estimator).causes == [fault]
+
+
 def test_the_report_reads_like_a_review():
     report = refvae.verify(Suspect(MODEL, ("kl-averaged",)), MODEL)
     assert "the KL has weight 0.333333, not 1: the KL is divided by the 3 latents" in str(report)
@@ -101,9 +114,10 @@ def test_the_report_reads_like_a_review():
         report.require()
 
 
-def test_two_explanations_of_one_function_are_both_given_unless_a_convention_is_pinned():
+def test_a_sample_and_a_kl_that_disagree_have_one_cause_and_a_pinned_scale_says_whose():
     suspect = Suspect(MODEL, ("variance-as-scale",))
-    assert set(refvae.verify(suspect, MODEL).causes) == SAME_FUNCTION
+    assert refvae.verify(suspect, MODEL).causes == ["variance-as-scale"]
+    assert refvae.verify(suspect, MODEL, expect={"scale": "log-sigma"}).causes == ["kl-sigma-for-variance"]
     assert refvae.verify(suspect, MODEL, expect={"scale": "log-variance"}).causes == ["variance-as-scale"]
 
 
@@ -120,13 +134,16 @@ def test_one_wrong_entry_fails_in_its_block_and_gets_no_name(block, size):
 
 
 @pytest.mark.parametrize("model", [MODEL, refvae.mlp_vae(7, 3, (4,), likelihood="gaussian", decoder_variance=0.5)])
-def test_a_guard_or_a_dropped_normaliser_does_not_blur_where_the_error_is(model):
+@pytest.mark.parametrize("position", [2, -1])
+def test_conventions_do_not_blur_where_the_error_is(model, position):
+    block = list(model.layout.blocks)[position]
+
     def change(h, G, *_):
-        G["encoder.mean.weight"][0, 0] *= 1 + 1e-6
+        G[block].flat[0] *= 1 + 1e-6
         return h, G
 
-    report = refvae.verify(spoiled(change, Suspect(model, cross_entropy="guarded")), model)
-    assert (report.verdict, report.causes, report.blocks) == ("fail", [], ["encoder.mean.weight"])
+    report = refvae.verify(spoiled(change, Suspect(model, cross_entropy="guarded", sigmoid_mean=True)), model)
+    assert (report.verdict, report.causes, report.blocks) == ("fail", [], [block])
 
 
 def test_unlisted_faults_are_placed_by_term():
@@ -160,7 +177,9 @@ def test_a_tight_clamp_and_a_floor_on_the_kl_fail():
 
 
 def test_a_gradient_of_another_multiple_of_the_value():
-    assert "gradient is that of -1 times the value" in str(refvae.verify(spoiled(lambda h, G, *_: (-h, G)), MODEL))
+    report = refvae.verify(spoiled(lambda h, G, *_: (-h, G)), MODEL)
+    assert report.causes == ["gradient-mismatch"]
+    assert "is -1 times the derivative of its value" in str(report)
 
 
 def test_a_weight_passes_only_if_it_is_declared():
@@ -228,13 +247,13 @@ class TensorFloat32(Suspect):
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
 def test_own_noise_and_low_precision_are_inconclusive(activation):
     model, rng = refvae.mlp_vae(7, 3, (4,), activation), np.random.default_rng(0)
-    for candidate, advice in (
-        (lambda params, x, eps: Suspect(model)(params, x, rng.normal(size=eps.shape)), "noise of its own"),
-        (Suspect(model, dtype=torch.float16), "half precision"),
-        (TensorFloat32(model, dtype=torch.float32), "TF32"),
+    for candidate, reason, advice in (
+        (lambda params, x, eps: Suspect(model)(params, x, rng.normal(size=eps.shape)), "own-noise", "noise of its own"),
+        (Suspect(model, dtype=torch.float16), "coarse", "half precision"),
+        (TensorFloat32(model, dtype=torch.float32), "coarse", "TF32"),
     ):
         report = refvae.verify(candidate, model)
-        assert (report.verdict, report.causes) == ("inconclusive", [])
+        assert (report.verdict, report.reasons["kl"]) == ("inconclusive", reason)
         assert advice in str(report)
 
 
