@@ -95,9 +95,9 @@ REASONS = {
     # Of any part.
     "not-rebuilt": "what was measured of it does not give all of its numbers: {}",
     "masked": "it cannot be judged until {} is mended",
-    "hidden": "the error above may hide a fault here",
+    "hidden": "what was found in another part may hide a fault here",
     # Of the sample and the KL.
-    "no-sample": "there is no sample to compare it with",
+    "no-sample": "it needs the sample's μ and σ, which are not known",
     "not-gaussian": "the latents are not drawn as μ + σ ε with normal noise, entry by entry",
     "heads-entangled": "μ and σ are not each set by one number that the KL reads too",
     "no-kl": "the loss has no KL term",
@@ -124,6 +124,7 @@ REASONS = {
     "tempered": "the log weights are multiplied by {} before they are pooled",
     "evaluation-unit": "this value takes no gradient, so it is judged as an evaluation. It is {} times the sum over the "
     "rows, which is neither that sum, nor their mean, nor bits per dimension",
+    "unknown-constant": "the value's constant counts here, and that of the likelihood could not be found",
     "value-disagrees": "the value disagrees with the gradient by {} nats a row. A further term would do so",
     # Of a port, or of one step's arrays.
     "own-noise": "two identical calls gave different results: the code draws noise of its own, has dropout, or keeps "
@@ -135,7 +136,7 @@ REASONS = {
     "precision. refvae.audit judges the objective in any precision, and refvae.verify_op a single kernel",
     "other-networks": "this is not the network that was described: it has another activation, another input or "
     f"batch norm. Declare the same networks with mlp_vae. {USE_AUDIT} around any network",
-    "only-through-networks": "it shows only through the networks",
+    "only-through-networks": "it is seen only through the networks' gradients, and those are off",
     "weight-penalty": f"the loss has a further term, a penalty on the weights. {USE_AUDIT}",
     "free-bits": f"the KL has no gradient where it is small, as under free bits. {USE_AUDIT}",
     "unknown-link": f"σ may come from its head in a way that is not known here. {USE_AUDIT}",

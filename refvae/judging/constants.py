@@ -52,7 +52,7 @@ def judge_constants(
     sizes = balance.weighings[0].sizes
     if any(each.constant is None or (each.scale and each.scale.kind == "other") for each in likelihoods):
         if do_count:
-            yield Note("Not checked: the value's constant, since that of the likelihood is not known.")
+            yield Doubt("unknown-constant")
         return
     per_row = -1 / (unit * balance.row_counts[-1] * sizes.draws)
     of_likelihood = sum(each.constant or 0.0 for each in likelihoods)
@@ -88,9 +88,10 @@ def judge_constants(
         causes.remove(likelihoods_cause)
     offset = f"the objective is {abs(total):.6g} nats a row {'above' if total > 0 else 'below'} the ELBO"
     if do_count:
-        yield from (
-            Fault(cause, f"{FAULTS[cause].text}: {offset}", part=PART_OF.get(cause, "likelihood")) for cause in causes
-        )
+        places = {"kl": kls[0].place if kls else None, "likelihood": likelihoods[0].place, "balance": balance.place}
+        for cause in causes:
+            part = PART_OF.get(cause, "likelihood")
+            yield Fault(cause, f"{FAULTS[cause].text}: {offset}", places[part], part)
     else:
         reasons = "; ".join(f"{FAULTS[cause].text} ({cause})" for cause in causes)
         yield Note(f"T{offset[1:]}, which changes no gradient: {reasons}.")

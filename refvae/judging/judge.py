@@ -42,7 +42,7 @@ def _not_finite(found: NotFinite) -> Fault:
         "result": f"at ordinary weights these are not finite: {found.name}",
         "operation": f"the loss is not finite: this line is the first to give {value}",
     }
-    operands = f", from {' and '.join(f'{each:.4g}' for each in found.operands)}" if found.operands else ""
+    operands = f", when it is given {' and '.join(f'{each:.4g}' for each in found.operands)}" if found.operands else ""
     return Fault("not-finite", texts[found.source] + operands, found.place, found.part)
 
 
@@ -95,6 +95,8 @@ def _remarks(measured: Measurements) -> Statements:
         yield Note("This value takes no gradient, so it was judged as an evaluation, in which constants count.")
     if names := ", ".join(sorted({each.name for each in measured.likelihoods if not isinstance(each, Gap)} - {""})):
         yield Convention("likelihood", names)
+    if "rows-mixed" in measured.unseen and not measured.port:
+        yield Note("Not checked: whether rows get mixed inside the networks, which are large or may do so on purpose.")
     if measured.port and measured.unseen:
         yield Note(f"Not seen: {', '.join(measured.unseen)}.")
     yield Number("unseen", [*measured.unseen, *dict.fromkeys(terms)])

@@ -49,7 +49,7 @@ def _judge_hinge(hinge: Hinge) -> Statements:
         text = f"the KL is clamped to at most {hinge.cap:.3g}, and is above that, so it has no gradient"
         yield Fault("kl-detached", text, hinge.place)
     elif hinge.cap is not None:
-        yield Limit("kl-clamped", f"above {hinge.cap:.3g}", hinge.place)
+        yield Limit("kl-clamped", f"above {hinge.cap:g}", hinge.place)
     if hinge.floor is not None:
         yield Convention("free bits", "yes")
         yield Convention("free bits floor", float(f"{hinge.floor:.4g}"))
@@ -81,7 +81,7 @@ def judge_kl(kl: Kl, is_pooled: bool, declared: Declared) -> Statements:
         yield from _judge_hinge(kl.hinge)
     yield from judge_edges(kl.edges, is_sampled=kl.form != "analytic")
     if kl.formula or kl.is_of_another_sigma:
-        yield Summary("right, for σ as it reads it")
+        yield Summary("a right KL, but for another σ than the sample's")
         return
     yield Summary(f"KL to {PRIORS.get(kl.prior, kl.prior)}, {FORMS[kl.form]}")
     yield Convention("kl", kl.form)

@@ -71,7 +71,7 @@ def test_the_sample_is_judged_by_its_noise_its_heads_and_its_gradient(fields, ou
     (shares(prior=0.5), "kl: gradient-mismatch", ""),
     (shares(μ=0, σ=1), "kl: gradient-mismatch", "no gradient to μ"),
     (shares(μ=0, σ=1) | {"form": "sampled"}, "kl: prior-gradient-missing", ""),
-    ({"is_of_another_sigma": True}, "sample: noise-scaled", "kl pass right, for σ as it reads it"),
+    ({"is_of_another_sigma": True}, "sample: noise-scaled", "kl pass a right KL, but for another σ than the sample's"),
     ({"has_one_prior_variance": False}, "kl: kl-formula", "not both divided"),
     ({"prior_log_sigma_count": 2}, "kl: kl-formula", "counts 2 times"),
     ({"log_det_count": -1}, "kl: log-det-sign", ""),

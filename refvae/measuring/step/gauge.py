@@ -89,7 +89,8 @@ class Gauge:
 
     def _wiring(self, choices: list[list[Node]]) -> tuple[Array, Array]:
         """For each entry of z, the entry of `inputs` that sets its μ, and the one that sets its σ."""
-        bases = [self.fresh_context(0.2, 0.9), self.fresh_context(-0.9, -0.2)]  # a head may be clamped on one side
+        contexts = [self.fresh_context(0.2, 0.9), self.fresh_context(-0.9, -0.2)]  # a head may be clamped on one side
+        bases = [np.where(context == 0, 0.5, context) for context in contexts]  # dropout leaves entries of 0
         best = None
         for heads in choices:
             moves = flat(np.full(node.size, node in heads) for node in self.inputs)

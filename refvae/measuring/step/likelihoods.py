@@ -99,8 +99,9 @@ def _borrowed(piece: Piece, other: Option) -> Option:
     counting = weight[weight != 0]
     entries = piece.first.size * counting.size / weight.size
     likelihood = replace(theirs, entries=entries, weight=float(counting.mean()) if counting.size else theirs.weight)
-    if theirs.constant:  # a discrete density's depends on the data
-        constant = None if theirs.is_discrete else theirs.constant * entries / theirs.entries
+    if theirs.constant:
+        has_factorials = theirs.is_discrete and theirs.name not in ("Bernoulli", "categorical")  # of the data
+        constant = None if has_factorials else theirs.constant * entries / theirs.entries
         likelihood = replace(likelihood, constant=constant)
     return Option(own, Scored(own, likelihood, weight, other.found.classes))
 
@@ -123,9 +124,9 @@ def likelihood_readings(roles: Roles, loss: WeightedSum) -> Iterator[list[Option
     for options in rivals.values():
         options[:] = [option for option in options if isinstance(option.found, Scored)] or options[:1]
     readings = [list(chosen) for chosen in islice(product(*rivals.values()), MOST_READINGS)]
-    largest = max(piece.batch.size for piece in pieces)
+    largest = max(pieces, key=lambda piece: piece.batch.size)
     for reading in readings:
         yield reading
-        without_labels = [each for each in reading if each.piece.batch.size * 4 > largest or not each.piece.is_a_label]
+        without_labels = [option for option in reading if not option.piece.is_a_label_of(largest)]
         if len(without_labels) < len(reading):
             yield without_labels

@@ -160,10 +160,11 @@ class Piece:
         counting = self.terms[0].weight != 0
         return self.identity, None if counting.all() else hash(counting.tobytes())
 
-    @property
-    def is_a_label(self) -> bool:
-        """Whether it scores one class a row, as a classifier does."""
-        return len([size for size in self.first.shape if size > 1]) <= (1 if self.picks else 2)
+    def is_a_label_of(self, other: "Piece") -> bool:
+        """Whether it scores one class a row, as a classifier does, in a small array of its own beside the other's."""
+        is_apart = self.step.data[self.x].isdisjoint(self.step.data[other.x])
+        axes = len([size for size in self.first.shape if size > 1])
+        return is_apart and self.batch.size * 4 <= other.batch.size and axes <= (1 if self.picks else 2)
 
 
 def find_pieces(roles: Roles, step: Step) -> list[Piece]:

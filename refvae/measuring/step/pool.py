@@ -80,15 +80,8 @@ class LogWeights:
         proof = []
         for entries in (batch, self.probes[3]):
             expected = self.rebuilt(entries, self.sign, self.is_surrogate)[0] + self.factor
-            proof.append(
-                Comparison.of(
-                    "the bound",
-                    self.at(entries)[0],
-                    expected,
-                    slack * (1 + np.abs(entries).mean()),
-                    entries is not batch,
-                )
-            )
+            own_slack = slack * (1 + np.abs(entries).mean())
+            proof.append(Comparison.of("the bound", self.at(entries)[0], expected, own_slack, entries is not batch))
         return tuple(proof)
 
     def underflows_at(self, log_weight: float) -> bool:
@@ -115,10 +108,9 @@ def measure_pool(log_weights: LogWeights, posterior: Posterior) -> Pool:
         raise Unmeasurable("not-a-bound")
     first = min(scored, key=lambda each: each.likelihood.scale is not None)
     slope = float(wrapper.slope[wrapper.slope != 0].mean())
-    kl_weight = (
-        posterior.kl_weight[posterior.kl_weight != 0].mean() if posterior.kl_weight.any() else first.likelihood.weight
-    )
-    weight = np.copysign(kl_weight, first.likelihood.weight) if first.likelihood.scale else first.likelihood.weight
+    weight = first.likelihood.weight
+    if first.likelihood.scale and posterior.kl_weight.any():  # a squared error has no weight of its own
+        weight = np.copysign(posterior.kl_weight[posterior.kl_weight != 0].mean(), weight)
     temperature = -log_weights.sign * weight / slope
     draws = posterior.draws * posterior.scorings_a_draw
     typical = log_weights.sign * float(log_weights.step.replay.value(node, {}).mean())

@@ -80,7 +80,9 @@ class Posterior:
     def rows(self) -> int:
         """The batch's size: the first axis of the data that the latents have too."""
         leading = self.z.shape[:-1]
-        shape = self.scored[0].piece.batch.shape
+        piece = self.scored[0].piece
+        is_repeated = piece.identity.order < piece.batch.order and piece.identity.size < piece.batch.size
+        shape = (piece.identity if is_repeated else piece.batch).shape
         for size in shape[:2]:
             if size in leading:
                 return size

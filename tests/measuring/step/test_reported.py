@@ -51,7 +51,7 @@ def test_a_nan_in_the_batch_or_in_a_weight_is_named_with_its_place():
 def test_an_overflow_is_named_with_its_line_and_its_operand():
     report = audit(heads=lambda m, v: (m, 0 * v + 91))
     assert (report.parts["kl"], report.line) == ("fail", kl_entries.__code__.co_firstlineno + 1)
-    assert "the first to give inf, from 91" in str(report)
+    assert "the first to give inf, when it is given 91" in str(report)
 
 
 @pytest.mark.parametrize("floor", [0.01, 3, 300])
@@ -294,7 +294,7 @@ def test_a_kl_that_is_clamped_from_above():
     report = audit(kl=lambda m, v, z: kl_entries(m, v).sum().clamp(0, 1e-3))
     assert_fails(report, "kl", "kl-detached")
     assert "at most 0.001, and is above that, so it has no gradient" in str(report)
-    assert "above 1e+03" in audit(kl=lambda m, v, z: kl_entries(m, v).sum().clamp(max=1000)).limits["kl-clamped"]
+    assert "above 1000" in audit(kl=lambda m, v, z: kl_entries(m, v).sum().clamp(max=1000)).limits["kl-clamped"]
 
 
 def test_tokens_that_are_written_one_by_one():
@@ -352,3 +352,53 @@ def test_the_weights_are_stated_beside_an_unchecked_likelihood():
 
 def test_a_sampled_kl_with_a_detached_sample_is_not_blamed():
     assert_fails(audit(sample=lambda m, v: draw(m, v).detach(), kl=sampled_kl), "sample", "sample-detached")
+
+
+def test_every_column_of_a_table_is_part_of_the_likelihood():
+    def loss(net, x, reduction):
+        m, v = net.encode(x)
+        out = net.decode(draw(m, v))
+        of_classes = F.cross_entropy(out[:, :4], x[:, :4].argmax(1), reduction=reduction)
+        return of_classes + bce(out[:, 4:], x[:, 4:]) + kl_entries(m, v).sum()
+
+    net, x = net_and_data()
+    x[:, :4] = F.one_hot(torch.arange(ROWS) % 4)
+    assert_passes(refvae.audit(loss, net, x, "sum"))
+    assert_fails(refvae.audit(loss, net, x, "mean"), "balance", "kl-weighted")
+
+
+def test_a_bound_whose_rows_are_repeated_before_the_encoder():
+    def loss(net, x):
+        x = x.repeat_interleave(5, 0)
+        m, v = net.encode(x)
+        z = draw(m, v)
+        log_w = (log_prior(z) - log_normal(z, m, v)).sum(1) - bce(net.decode(z), x, "none").sum(1)
+        return -(log_w.view(ROWS, 5).softmax(1).detach().flatten() @ log_w)
+
+    assert_passes(refvae.audit(loss, *net_and_data()), pool="surrogate")
+
+
+def test_dropout_on_the_heads():
+    assert_passes(audit(heads=lambda m, v: (F.dropout(m, 0.3), F.dropout(v, 0.3))))
+
+
+def test_a_decoder_with_one_detached_output_is_unchecked():
+    def loss(net, x):
+        m, v = net.encode(x)
+        z = draw(m, v)
+        log_var = net.second(net.dec(z.detach()))
+        return kl_entries(m, v).sum() - log_normal(x, net.decode(z), log_var).sum()
+
+    report = refvae.audit(loss, *net_and_data("real"))
+    assert_unchecked(report, sample="partly-detached", kl="no-sample", balance="needs-both")
+
+
+def test_rows_that_cannot_be_followed_are_said_to_be_unchecked():
+    def loss(net, x):
+        m, v = net.encode(x)
+        z = draw(m, v)
+        return bce(net.decode((z @ z.T).softmax(1) @ z), x) + kl_entries(m, v).sum()
+
+    report = refvae.audit(loss, *net_and_data())
+    assert "rows-mixed" in report.unseen and "whether rows get mixed" in str(report)
+    assert "rows-mixed" not in audit().unseen
