@@ -122,7 +122,7 @@ REASONS = {
     "warm-up": "the KL is multiplied by 0, as at the start of a warm-up. {}",
     "scored-often": "the data is scored {} times for each draw, and these are not averaged",
     "tempered": "the log weights are multiplied by {} before they are pooled",
-    "evaluation-unit": "this value takes no gradient, so it is judged as an evaluation. It is {} times the sum over the "
+    "evaluation-unit": "this value takes no gradient, so it is an evaluation. It is {} times the sum over the "
     "rows, which is neither that sum, nor their mean, nor bits per dimension",
     "unknown-constant": "the value's constant counts here, and that of the likelihood could not be found",
     "value-disagrees": "the value disagrees with the gradient by {} nats a row. A further term would do so",

@@ -106,7 +106,7 @@ def test_the_first_fault_is_quoted_at_the_top_and_each_other_below_itself(tmp_pa
 @pytest.mark.parametrize(("found", "outcome", "words"), [
     (NotFinite("likelihood", "data", "", (0, 2)), "likelihood: not-finite", "entry [0, 2] of the batch is NaN bal"),
     (NotFinite("sample", "parameter", "enc.bias", value=math.inf), "sample: not-finite", "since enc.bias is inf kl"),
-    (NotFinite("kl", "operation", "log", operands=(-1, 2)), "kl: not-finite", "the NaN, when it is given -1 and 2"),
+    (NotFinite("kl", "operation", "log", operands=(-1, 2)), "kl: not-finite", "NaN, when it is given -1 and 2"),
     (NotFinite("balance", "result", "value"), "balance: not-finite", "these are not finite: value"),
     (NotFinite("balance", "bound", ""), "balance: overflow", ""),
 ])  # fmt: skip
