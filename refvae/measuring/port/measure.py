@@ -9,7 +9,7 @@ import numpy as np
 from refvae.judging.links import LINK_POINTS, LINKS, link_of
 from refvae.judging.measurements import Edge, Gap, Kl, Likelihood, Measurements, Port, Sizes
 from refvae.layout import Arrays
-from refvae.measuring.port.cases import Case, without_networks
+from refvae.measuring.port.cases import Case, Role, without_networks
 from refvae.measuring.port.describe import describe
 from refvae.measuring.port.evidence import VALUE, Evidence, View, is_finite
 from refvae.measuring.port.search import Found, Search
@@ -106,7 +106,7 @@ def _kl_rests(evidence: Evidence) -> bool:
     """Whether the KL sends nothing to some latent's mean, as it does under free bits."""
     if evidence.is_one_step:
         return bool((evidence.observed[0]["mean"] == evidence.cases[0].d_z).any())
-    heads = evidence.cheap(head_blocks(evidence.model.encoder))
+    heads = [layer.bias for layer in head_parameters(evidence.model.encoder).values() if layer.weights]
     rests = [any((evidence.observed[case][name] == 0).any() for name in heads) for case in evidence.cut]
     return any(rests) and not all(rests)
 
@@ -161,6 +161,14 @@ def _without_networks(evidence: Evidence, run: Callable[[Case], Arrays]) -> Evid
     return replace(evidence, cases=cases, observed=[{name: seen[name] for name in shown} for seen in map(run, cases)])
 
 
+def _telling(evidence: Evidence, spelling: Spelling) -> Evidence:
+    """In a bound any error moves the weights, and so every block. Where all draws are alike it stays in its place."""
+    alike = [index for index, case in enumerate(evidence.cases) if case.role is Role.ALIKE]
+    if not evidence.wrong_blocks(spelling, View(alike, evidence.whole.blocks)):
+        return evidence
+    return replace(evidence, cases=[evidence.cases[i] for i in alike], observed=[evidence.observed[i] for i in alike])
+
+
 def measure_port(
     evidence: Evidence, run: Callable[[Case], Arrays] | None = None, sizes: Sizes | None = None
 ) -> tuple[Measurements, Found]:
@@ -173,7 +181,7 @@ def measure_port(
         off = Departure(evidence, mended(spelling, evidence))
         port = replace(port, blocks=tuple(off.blocks), terms=tuple(off.terms))
         return replace(describe(spelling, evidence, proof, sizes), port=port), found
-    departure = Departure(evidence, spelling)
+    departure = Departure(_telling(evidence, spelling), spelling)
     if run and departure.in_decoder and VALUE in departure.when_cut:  # as another network would have it
         bare = _without_networks(evidence, run)
         without = Search(bare).run()

@@ -163,6 +163,15 @@ def test_unlisted_faults_are_placed_by_term():
         assert (report.verdict, report.causes, report.terms) == ("fail", [], [term])
 
 
+def test_an_unlisted_fault_in_a_bounds_kl_is_not_blamed_on_the_likelihood():
+    class Quartic(Suspect):
+        def bound(self, h):
+            return super().bound(h - 0.1 * (self.recorded["z"] ** 4).sum(-1))
+
+    report = refvae.verify(Quartic(MODEL, kl="iwae"), MODEL, estimator="iwae")
+    assert [part for part, status in report.parts.items() if status == "fail"] == ["kl"]
+
+
 class Floored(Suspect):
     def record(self, name, tensor):
         return tensor.clamp(-1.2, 1.2) if name == "log_var" else tensor
