@@ -102,7 +102,7 @@ CASES = [
     Case("pythae IWAE", partial(of_pythae, "IWAE", number_samples=5), "pass", "the surrogate, its weights detached"),
     Case("pythae MIWAE", partial(of_pythae, "MIWAE"), "pass", "the mean of several such surrogates"),
     Case("pythae INFOVAE_MMD", partial(of_pythae, "INFOVAE_MMD", alpha=0.3), "pass", "the MMD is a further term"),
-    Case("pythae BetaTCVAE", partial(of_pythae, "BetaTCVAE", beta=6), "inconclusive", "a total correlation"),
+    Case("pythae BetaTCVAE", partial(of_pythae, "BetaTCVAE", beta=6), "pass", "the TC is a further term"),
     Case("pythae VAMP", partial(of_pythae, "VAMP"), "inconclusive", "a VampPrior"),
     Case("pythae VAE_IAF", partial(of_pythae, "VAE_IAF"), "inconclusive", "a flow"),
     Case("pythae VAE_LinNF", partial(of_pythae, "VAE_LinNF"), "inconclusive", "a flow"),
