@@ -4,7 +4,6 @@ Scores are arrays (G, n): n cells, each at G values of x. A *probe* is one setti
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,7 +11,6 @@ import numpy as np
 from refvae.judging.measurements import Comparison, Proof
 from refvae.judging.proofs import CLEAR_MISS
 from refvae.layout import Array
-from refvae.recording.replay import NotReplayable
 from refvae.special import log_sum_exp, sigmoid, softplus
 
 Profile: TypeAlias = Callable[[Array], Array]  # x (G, n) or (G, 1) ↦ scores (G, n), at one probe
@@ -35,9 +33,8 @@ class Table(NamedTuple):
 
     def masses(self, factor: float) -> tuple[Array, Array]:
         """The log total (probes, n), which is NaN where the rule does not settle it, and each x's share of it."""
-        log_total, shares = log_sum_exp(
-            np.nan_to_num(self.log_cells - self.scores / factor, nan=-np.inf, posinf=1e300), 1
-        )
+        log_masses = np.nan_to_num(self.log_cells - self.scores / factor, nan=-np.inf, posinf=1e300)
+        log_total, shares = log_sum_exp(log_masses, 1)
         is_settled = np.abs(log_total) < 1e200
         if self.ends is not None:
             is_settled &= shares[:, self.ends].sum(1) < 1e-4
@@ -63,9 +60,8 @@ class Domain(NamedTuple):
 
 def listed(x: Array, log_cells: Array, ends: Array | None = None) -> Callable[[list[Profile]], Table]:
     def table(profiles: list[Profile]) -> Table:
-        return Table(
-            x[None, :, None], np.array([each(x[:, None]) for each in profiles]), log_cells[None, :, None], ends
-        )
+        scores = np.array([profile(x[:, None]) for profile in profiles])
+        return Table(x[None, :, None], scores, log_cells[None, :, None], ends)
 
     return table
 
@@ -231,13 +227,6 @@ def total_on(domain: Domain, table: Table, factors: Iterable[float]) -> Total | 
             proof.append(Comparison.of("its log total over the data", *pair, 2 * TOLERANCE, is_fresh=probe == 0))
         return Total(domain, table, factor, usual, tuple(proof), is_scale_free)
     return None
-
-
-def tables(profiles: list[Profile], candidates: Iterable[Domain]) -> Iterator[tuple[Domain, Table]]:
-    for domain in candidates:
-        with suppress(NotReplayable):  # the code refuses such an x
-            if (table := domain.table(profiles)) is not None:
-                yield domain, table
 
 
 def with_solved_factor(domain: Domain, table: Table) -> Total | None:

@@ -33,7 +33,7 @@ def _aligned_shapes(term: Term, shape: tuple[int, ...]) -> list[tuple[int, ...]]
     return [own] if fits and (len(own) == len(shape) or not summed) else summed
 
 
-def spread_out(weight: Array, shape: tuple[int, ...], count: int, rng: np.random.Generator) -> Index:
+def _spread_out(weight: Array, shape: tuple[int, ...], count: int, rng: np.random.Generator) -> Index:
     """Up to so many entries whose weight is not 0, taken evenly from all of them."""
     counting = None if weight.all() else np.flatnonzero(np.broadcast_to(weight, shape))
     total = math.prod(shape) if counting is None else len(counting)
@@ -49,18 +49,16 @@ class Cells:
         self.piece = piece
         self.step = step = piece.step
         first = piece.first
-        self.weight = np.abs(piece.terms[0].weight)
         held = piece.masks if piece.holds_masks else []
-        self._between = following(
-            [piece.x], [each for each in piece.path if (each.live or not each.axes) and each not in held]
-        )
+        varied = [node for node in piece.path if (node.live or not node.axes) and node not in held]
+        self._between = following([piece.x], varied)
         sums = [node for node in self._between if node.live and node.axes and node.size < piece.x.size]
         is_mixture = all(node.size >= first.size > 1 for node in sums)
         if not (piece.picks or is_mixture) and any(node.size > 1 or node is first for node in sums):
             raise Unmeasurable("not-entrywise", place=first.place)
         self._statistics = [node for node in sums if node.size == 1]  # such as a σ that is fitted to the batch
         self.index = self._choose(class_axis)
-        self.unit = np.broadcast_to(self.weight, first.shape).flat[self.index]
+        self.unit = np.broadcast_to(self.piece.weight, first.shape).flat[self.index]
 
         wanted, self._weights = zip(*map(self._aligned, piece.all_terms), strict=True)
         choices = {pick: self._class_axis(pick) for pick in piece.picks}
@@ -68,12 +66,11 @@ class Cells:
         self.excerpt = Excerpt(step.replay, list(wanted), given if choices else {*given, piece.x}, choices)
         self.outputs = [leaf for leaf in self.excerpt.leaves if leaf.live]
         unknown = [leaf for leaf in self.outputs if leaf.kind not in LEARNED and leaf not in step.zs]
-        if not choices and any(leaf in self._between and leaf not in self._statistics for leaf in unknown):
-            raise Unmeasurable("not-entrywise", place=first.place)
         self.are_outputs_free = not unknown  # otherwise some come from a matrix product, say, which may bind them
-        if not choices and class_axis is None and len(self.excerpt.entries[piece.x]) > len(self.index):
-            raise Unmeasurable("not-entrywise", place=first.place)  # a cell reads several entries of the data
         if not choices:
+            hides_the_data = any(leaf in self._between and leaf not in self._statistics for leaf in unknown)
+            if hides_the_data or (class_axis is None and len(self.excerpt.entries[piece.x]) > len(self.index)):
+                raise Unmeasurable("not-entrywise", place=first.place)  # a cell reads several entries of the data
             self._columns = self.excerpt.position(piece.x, self.entries_of(piece.x))
             self.x = self.excerpt.recorded[piece.x][self._columns]
 
@@ -81,28 +78,20 @@ class Cells:
         piece = self.piece
         shape = piece.first.shape
         path = since_layers((term.node for term in piece.all_terms), {*self.step.zs, *self._statistics})
-        lanes = [
-            node.inputs[0].size // node.size
-            if node.size < node.inputs[0].size
-            else math.prod(node.shape[axis] for axis in node.axes)
-            for node in path
-            if node.live and node.axes and node not in self._statistics and can_be_cut(node)
-        ]
+        sums = [node for node in path if node.live and node.axes and node not in self._statistics and can_be_cut(node)]
+        lanes = [math.prod(node.inputs[0].shape[axis] for axis in node.axes or ()) for node in sums]
         longest = max([1, *lanes, *(pick.inputs[0].size // pick.size for pick in piece.picks)])
         count = min(MOST_CELLS, max(MOST_ENTRIES // longest, 3))
-        index = spread_out(self.weight, shape, count, self.step.rng)
+        index = _spread_out(self.piece.weight, shape, count, self.step.rng)
         if class_axis is not None:
             own = np.unique(lane_of(index, shape, (class_axis,)))[: max(MOST_ENTRIES // shape[class_axis], 3)]
             return lane_entries(own, shape, (class_axis,)).ravel()
         if piece.picks:
             return index
-        ways = [
-            traced_back(term.node, index, piece.x, self._between, self.step.replay, way)
-            for term in piece.terms
-            for way in (0, -1)
-        ]
+        nodes, replay = [term.node for term in piece.terms], self.step.replay
+        ways = [traced_back(node, index, piece.x, self._between, replay, way) for node in nodes for way in (0, -1)]
         reading = np.max(ways, axis=0)
-        if ((np.array(ways) != reading) & (np.array(ways) != NOWHERE)).any() or (reading == NOWHERE).all():
+        if ((reading != ways) & np.not_equal(ways, NOWHERE)).any() or (reading == NOWHERE).all():
             raise Unmeasurable("not-entrywise", place=piece.first.place)
         _, distinct = np.unique(reading, return_index=True)  # several draws may score one entry
         return np.sort(index[distinct[reading[distinct] != NOWHERE]])
@@ -121,15 +110,14 @@ class Cells:
             raise Unmeasurable("no-total", place=term.node.place)
         index = broadcast_index(self.index, shape, aligned[0])
         weight = np.broadcast_to(term.weight, term.node.shape).flat[index]
-        sharing = np.broadcast_to(linear.summed_to(self.weight, shape, aligned[0]), aligned[0]).flat[index]
+        sharing = np.broadcast_to(linear.summed_to(self.piece.weight, shape, aligned[0]), aligned[0]).flat[index]
         share = self.piece.share if term in self.piece.normalisers else 1.0
         return (term.node, index), share * weight / np.where(sharing > 0, sharing, np.inf)
 
     def _class_axis(self, pick: Node) -> int:
         """The axis along which the picked entries move when the labels are changed."""
         step = self.step
-        indices = [each for each in pick.inputs[1:] if step.data.get(each)]
-        forms = [node for each in indices for node in forms_of(each, step)]
+        forms = [node for each in step.data_among(pick.inputs[1:]) for node in forms_of(each, step)]
         labels = [node for node in forms if not any(each in forms for each in node.operands)]
         origins = origins_at(pick, [{}, filled(labels, 0), filled(labels, 1)], step.replay)
         picked, *others = np.stack(np.unravel_index(origins.clip(0), pick.inputs[0].shape), axis=1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,12 +11,13 @@ from refvae.distributions.gaussian import Gaussian
 from refvae.distributions.laplace import Laplace
 from refvae.distributions.negative_binomial import NegativeBinomial
 from refvae.distributions.poisson import Poisson
-from refvae.judging.measurements import Comparison, Proof
+from refvae.judging.measurements import Comparison, Likelihood, Proof
 from refvae.layout import Array, Arrays
 from refvae.measuring import totals
 from refvae.measuring.gaps import Unmeasurable
 from refvae.measuring.step.cells import Cells
 from refvae.measuring.step.pieces import Piece
+from refvae.measuring.step.terms import place_of
 from refvae.measuring.totals import BITS, REALS, UNIT, USUAL_FACTORS, Domain, Profile, Table, Total
 from refvae.recording.graph import Kind
 from refvae.recording.replay import NotReplayable, Point
@@ -33,11 +34,9 @@ class Density(NamedTuple):
     class_axis: int | None = None
 
 
-class NoDensity(NamedTuple):
-    """Cells that are shown to be none."""
-
-    counterexample: Comparison | None = None
-    swapped: Proof = ()
+def no_density(piece: Piece, proof: Proof = (), **shown: Any) -> Likelihood:
+    """A likelihood without a density's name, and what is shown to be wrong with it."""
+    return Likelihood(proof, "", place_of(piece.terms), **shown)
 
 
 def profiles_of(cells: Cells, probes: list[Point]) -> list[Profile]:
@@ -139,10 +138,10 @@ def _is_all_in_view(cells: Cells) -> bool:
     return cells.are_outputs_free and not (cells.needs_positive or is_on_a_sphere or has_special_values)
 
 
-def _no_density(cells: Cells, tried: list[tuple[Domain, Table]], by_classes: list[Table]) -> NoDensity:
+def _refuted(cells: Cells, tried: list[tuple[Domain, Table]], by_classes: list[Table]) -> Likelihood:
     """A counterexample on every set that the data may come from."""
     if swapped := _swapped(cells):
-        return NoDensity(swapped=swapped)
+        return no_density(cells.piece, swapped, is_swapped=True)
     profiles = profiles_of(cells, cells.probes)
     data = cells.x[cells.counts]
     is_linear = _is_linear(cells)
@@ -163,7 +162,7 @@ def _no_density(cells: Cells, tried: list[tuple[Domain, Table]], by_classes: lis
         possible = []
     found = [totals.varying_total(*each) for each in possible]
     if found and all(found) and _is_all_in_view(cells):
-        return NoDensity(found[0])
+        return no_density(cells.piece, counterexample=found[0])
     raise Unmeasurable("no-total", place=cells.piece.first.place)
 
 
@@ -171,17 +170,18 @@ def _total_over_classes(table: Table) -> Total | None:
     return totals.total_on(CLASSES, table, USUAL_FACTORS) or totals.with_solved_factor(CLASSES, table)
 
 
-def _of_labels(cells: Cells) -> Density | NoDensity:
+def _of_labels(cells: Cells) -> Density | Likelihood:
     table = _class_table(cells, None)
     if total := _total_over_classes(table):
         return Density(cells, total, "categorical")
     counterexample = totals.varying_total(CLASSES, table)
     if counterexample and cells.are_outputs_free and not cells.needs_positive:
-        return NoDensity(counterexample)
+        return no_density(cells.piece, counterexample=counterexample)
     raise Unmeasurable("no-total", place=cells.piece.first.place)
 
 
-def find_density(piece: Piece) -> Density | NoDensity:
+def find_density(piece: Piece) -> Density | Likelihood:
+    """A `Likelihood` is given only for cells that are shown to be no density."""
     cells = Cells(piece)
     if not cells.counts.any():
         raise Unmeasurable("no-likelihood")
@@ -189,8 +189,14 @@ def find_density(piece: Piece) -> Density | NoDensity:
         return _of_labels(cells)
     tried = []
     by_classes = []
-    domains = totals.domains(cells.x[cells.counts], piece.x.floating)
-    for domain, table in totals.tables(profiles_of(cells, cells.probes), domains):
+    profiles = profiles_of(cells, cells.probes)
+    for domain in totals.domains(cells.x[cells.counts], piece.x.floating):
+        try:
+            table = domain.table(profiles)
+        except NotReplayable:  # the code refuses such an x
+            continue
+        if table is None:
+            continue
         if total := totals.total_on(domain, table, USUAL_FACTORS):
             return Density(cells, total, _name(total))
         tried.append((domain, table))
@@ -202,4 +208,4 @@ def find_density(piece: Piece) -> Density | NoDensity:
     for domain, table in tried:
         if total := totals.with_solved_factor(domain, table):
             return Density(cells, total, _name(total))
-    return _no_density(cells, tried, by_classes)
+    return _refuted(cells, tried, by_classes)

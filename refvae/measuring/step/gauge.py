@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refvae.judging.links import LINK_POINTS
 from refvae.layout import Array
 from refvae.measuring.gaps import Unmeasurable
 from refvae.measuring.step.sampler import Sampler
@@ -30,7 +29,7 @@ class Slopes(NamedTuple):
     head_slope: Array
 
 
-def last_shared(sampler: Sampler, terms: list[Node]) -> list[Node]:
+def _last_shared(sampler: Sampler, terms: list[Node]) -> list[Node]:
     """The tensors that both the sampler and the KL read: `mu` and `log_var` in a usual VAE."""
     in_sampler = since_layers(sampler.zs, sampler.others)
     in_terms = since_layers(terms, sampler.others)
@@ -59,20 +58,19 @@ class Gauge:
         self.terms = terms
         self.weights = weights_of(terms)
         ends = [*sampler.zs, *self.weights]
-        shared = last_shared(sampler, list(self.weights))
+        shared = _last_shared(sampler, list(self.weights))
         self.sources = learned_inputs(ends, sampler.others)
         self.inputs = learned_inputs(ends, {*shared, *sampler.others})
         self.is_sampled = not set(sampler.noises).isdisjoint(since_layers(self.weights))
 
         own = [node for node in learned_inputs(sampler.zs, {*shared, *sampler.others}) if node not in sampler.others]
-        encoded = [node for node in step.encoded if step.data.get(node)]
-        after_data = following(encoded, [node for node in step.nodes if node not in step.zs])
+        after_data = following(step.data_among(step.encoded), [node for node in step.nodes if node not in step.zs])
         choices = [shared, own, [node for node in own if node in after_data]]  # as μ = prior's μ + Δ has two
         self.mean_entry, self.sigma_entry = self._wiring(choices)
         self.has_sigma = self.sigma_entry != NONE
-        self.is_own = np.zeros(sum(node.size for node in self.inputs), bool)  # whether an entry sets a μ or a σ
-        self.is_own[self.mean_entry[self.mean_entry != NONE]] = True
-        self.is_own[self.sigma_entry[self.has_sigma]] = True
+        entries = np.arange(sum(node.size for node in self.inputs))
+        self._sets_sigma = np.isin(entries, self.sigma_entry)
+        self.is_own = np.isin(entries, self.mean_entry) | self._sets_sigma  # whether an entry sets a μ or a σ
         self.batch = self.context({})
         self.scale_head = self._usable_scale_head()
 
@@ -82,10 +80,6 @@ class Gauge:
 
     def fresh_context(self, low: float = 0.2, high: float = 1.2) -> Array:
         return self.context(self.step.fresh(self.sources, low, high))
-
-    def zero_context(self) -> Array:
-        """A prior with heads of its own is then likely to be N(0, I)."""
-        return self.context(filled(self.sources, 0))
 
     def _wiring(self, choices: list[list[Node]]) -> tuple[Array, Array]:
         """For each entry of z, the entry of `inputs` that sets its μ, and the one that sets its σ."""
@@ -124,14 +118,9 @@ class Gauge:
 
     def sigma_at(self, head: float) -> float:
         """The typical σ, with its sign, where all the entries that set it have this value."""
-        entries = self.batch.copy()
-        entries[self.sigma_entry[self.has_sigma]] = head
+        entries = np.where(self._sets_sigma, head, self.batch)
         _, sigma = self.sampler.moments(unflat(entries, self.inputs))
         return float(np.median(sigma[self.has_sigma])) if self.has_sigma.any() else 1.0
-
-    @property
-    def sigma_by_head(self) -> tuple[float, ...]:
-        return tuple(abs(self.sigma_at(head)) for head in LINK_POINTS) if self.has_sigma.any() else ()
 
     def _usable_scale_head(self) -> tuple[float, float]:
         """A range of the scale head in which σ keeps its sign and, if possible, stays far from any guard."""
@@ -153,10 +142,7 @@ class Gauge:
 
     def at_heads(self, context: Array, means: Array, scales: Array) -> Slopes:
         """The entries that set a μ are taken from `means`, and those that set a σ from `scales`."""
-        entries = context.copy()
-        for values, which in ((means, self.mean_entry), (scales, self.sigma_entry)):
-            entries[which[which != NONE]] = values[which[which != NONE]]
-        return self.slopes(entries)
+        return self.slopes(np.where(self._sets_sigma, scales, np.where(self.is_own, means, context)))
 
     def slopes(self, entries: Array) -> Slopes:
         sampler = self.sampler
@@ -167,7 +153,7 @@ class Gauge:
             own_value, own_gradient = self.step.replay.evaluate(self.weights, at | noise, self.inputs)
             value += share * own_value
             gradient += share * own_gradient
-        of_z = sampler.slopes(at, 1.0, self.inputs)
+        of_z = self.step.replay.gradient(filled(sampler.zs, 1), at | sampler.noise(1.0), self.inputs)  # of Σ z
         derivative = np.where(of_z != 0, gradient / of_z, np.nan)
         mean, sigma = sampler.moments(at)
         sharers = np.bincount(self.sigma_entry + 1)[self.sigma_entry + 1]  # of each entry's σ
@@ -182,11 +168,6 @@ class Gauge:
             head_slope=_taken(of_z, self.sigma_entry) / sharers * np.sign(sigma),
         )
 
-    def value(self, at: Point, eps: Array) -> float:
-        """The terms at one value of the noise."""
-        value, _ = self.step.replay.evaluate(self.weights, at | self.sampler.noise(eps), self.inputs)
-        return value
-
     def averaged(self, values: Array, entries: Array) -> Array:
         """Each latent's average over those that share its entry of a head, as several draws do."""
         index = entries + 1
@@ -196,7 +177,5 @@ class Gauge:
     @property
     def overwriter(self) -> Node | None:
         """The operation in place, such as `log_var.exp_()`, whose result the terms read as the scale head."""
-        sets_sigma = np.zeros(len(self.is_own), bool)
-        sets_sigma[self.sigma_entry[self.has_sigma]] = True
-        heads = [node for node, entries in unflat(sets_sigma, self.inputs).items() if entries.any()]
+        heads = [node for node, entries in unflat(self._sets_sigma, self.inputs).items() if entries.any()]
         return next((node for node in heads if node.is_in_place and node.kind is not Kind.LAYER), None)

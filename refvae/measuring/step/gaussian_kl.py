@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refvae.distributions.gaussian import Gaussian, GaussianFamily
+from refvae.distributions.gaussian import GaussianFamily
 from refvae.judging.formula import Feature, Formula
 from refvae.judging.measurements import Comparison, Proof
+from refvae.judging.proofs import holds
 from refvae.layout import Array, Arrays
 from refvae.measuring.formulas import find_formula, slopes
 from refvae.measuring.step.gauge import Gauge, Slopes
+from refvae.recording.replay import flat
 
 TOLERANCE = 1e-3
 LARGEST_GUARD = 1e-4  # as in log(σ² + 1e-8)
@@ -26,7 +28,7 @@ def as_heads(mean: Array, sigma: Array) -> Arrays:
 
 def compare(gauge: Gauge, found: Slopes, value: float, d_mean: Array, d_sigma: Array, size: Array) -> Proof:
     """The terms' value and derivatives beside these. `size` is each entry's weight, without its sign."""
-    is_fresh = not np.array_equal(np.concatenate([each.ravel() for each in found.at.values()]), gauge.batch, True)
+    is_fresh = not np.array_equal(flat(found.at.values()), gauge.batch, equal_nan=True)
     size = np.where(size > 0, size, size.max())
     sigma = np.where(found.sigma > 0, found.sigma, 1)
     guarded = LARGEST_GUARD / (sigma**2 + LARGEST_GUARD)  # the share of log σ's slope that a guard may take
@@ -41,11 +43,8 @@ def compare(gauge: Gauge, found: Slopes, value: float, d_mean: Array, d_sigma: A
     proof = [Comparison.of("the KL", found.value, value, of_value, is_fresh)]
     for name, (own, expected, slack) in pairs.items():
         is_seen = ~np.isnan(own) & (found.sigma > 0)
-        proof.append(
-            Comparison.of(
-                name, np.where(is_seen, own, 0), np.where(is_seen, expected, 0), np.where(is_seen, slack, 1), is_fresh
-            )
-        )
+        own, expected = np.where(is_seen, [own, expected], 0)
+        proof.append(Comparison.of(name, own, expected, np.where(is_seen, slack, 1), is_fresh))
     return tuple(proof)
 
 
@@ -68,12 +67,6 @@ class Fit(NamedTuple):
         d_heads, _ = pullback(self.weight[:, None])
         return float(self.weight @ kl), d_heads["mean"][:, 0], 2 * d_heads["log_var"][:, 0] / sigma
 
-    def sampled(self, at: Slopes, z: Array) -> float:
-        """Σ w (log q(z) − log r(z))."""
-        log_q, _ = Gaussian().log_density(z[:, None], as_heads(at.mean, np.where(at.sigma > 0, at.sigma, 1)))
-        log_r, _ = Gaussian().log_density(z[:, None], self.prior)
-        return float(self.weight @ (log_q - log_r))
-
     def proof(self, gauge: Gauge, found: Slopes) -> Proof:
         value, d_mean, d_sigma = self.exact(found)
         return compare(gauge, found, value + self.constant, d_mean, d_sigma, np.abs(self.weight))
@@ -92,7 +85,7 @@ def _line(x: Array, y: Array) -> tuple[Array, Array, bool]:
 def fit_kl(gauge: Gauge, context: Array) -> Fit | None:
     """The KL's derivative in μ is a (μ − m), and σ times that in σ is a σ² − w, with a = w / s². Both are lines."""
     points = [gauge.at_fresh_heads(context, MODERATE) for _ in range(4)]
-    mean, sigma, d_mean, d_sigma = (np.array([getattr(each, name) for each in points]) for name in Slopes._fields[1:5])
+    mean, sigma, d_mean, d_sigma = np.stack([(each.mean, each.sigma, each.d_mean, each.d_sigma) for each in points], 1)
     a, offset, is_straight = _line(mean, d_mean)
     shared_a, minus_weight, is_also_straight = _line(sigma**2, sigma * d_sigma)
     counts = np.abs(a) > 1e-9 * np.abs(a).max()
@@ -118,9 +111,7 @@ class FoundFormula(NamedTuple):
 
 def _formula_proof(gauge: Gauge, formula: Formula, counts: Array, found: Slopes) -> Proof:
     value = float(np.sum(formula(found.mean, found.sigma, found.head) * counts, where=counts > 0))
-    d_mean, d_sigma = slopes(
-        lambda *each: formula(*each) + 0 * each[0], found.mean, found.sigma, found.head, found.head_slope
-    )
+    d_mean, d_sigma = slopes(formula, found.mean, found.sigma, found.head, found.head_slope)
     size = max(map(abs, formula.coefficients.values())) * counts
     d_mean, d_sigma = np.where(counts > 0, [counts * d_mean, counts * d_sigma], 0)
     return compare(gauge, found, value, d_mean, d_sigma, size)
@@ -155,4 +146,4 @@ def fit_formula(gauge: Gauge, context: Array) -> FoundFormula | None:
     value, *_ = _formula_proof(gauge, formula, counts, fitted[0])
     formula = Formula(formula.coefficients, (value.found - value.expected) / counts.sum())
     proof = _formula_proof(gauge, formula, counts, fresh)
-    return FoundFormula(formula, counts, proof) if all(each.miss <= 1 for each in proof) else None
+    return FoundFormula(formula, counts, proof) if holds(proof) else None

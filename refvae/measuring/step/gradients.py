@@ -1,7 +1,6 @@
 """The code's own gradient of some terms, beside the derivative of their value."""
 
 from collections.abc import Collection
-from typing import NamedTuple
 
 import numpy as np
 
@@ -9,11 +8,6 @@ from refvae.layout import Array
 from refvae.measuring.step.terms import Term, WeightedSum
 from refvae.recording.graph import Kind, Node, overrides_gradient, since_layers
 from refvae.recording.replay import Flow, Point, flat, unflat
-
-
-class Gradients(NamedTuple):
-    own: Array  # (points, entries)
-    true: Array
 
 
 def own_flow(terms: Collection[Term]) -> Flow:
@@ -31,13 +25,12 @@ def overrides(terms: Collection[Term], loss: WeightedSum, held: Collection[Node]
     return overrides_gradient(node for node in since_layers(starts, stops) if node not in stops)
 
 
-def both_gradients(terms: Collection[Term], loss: WeightedSum, points: list[Point], of: list[Node]) -> Gradients:
+def both_gradients(terms: Collection[Term], loss: WeightedSum, points: list[Point], of: list[Node]) -> Array:
+    """The code's own and the derivative of the value: (2, points, entries)."""
     starts, silence = loss.alone(terms)
-    replay = loss.step.replay
+    gradient = loss.step.replay.gradient
     flows = (own_flow(terms), Flow.TRUE)
-    return Gradients(
-        *(np.array([replay.gradient(starts, silence | at, of, flow=flow) for at in points]) for flow in flows)
-    )
+    return np.array([[gradient(starts, silence | at, of, flow=flow) for at in points] for flow in flows])
 
 
 def is_trained(own: Array, nodes: list[Node]) -> Array:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refvae.distributions.gaussian import LOG_2PI
+from refvae.distributions.gaussian import LOG_2PI, Gaussian
 from refvae.judging.formula import RIGHT, Formula
-from refvae.judging.links import LINKS
+from refvae.judging.links import LINK_POINTS, LINKS
 from refvae.judging.measurements import Edge, Gradient, Kl
 from refvae.judging.proofs import holds
 from refvae.layout import Array
@@ -17,12 +17,13 @@ from refvae.measuring.formulas import weight_of
 from refvae.measuring.gaps import Unmeasurable
 from refvae.measuring.shares import agree, shares_of
 from refvae.measuring.step.gauge import Gauge
-from refvae.measuring.step.gaussian_kl import FAR, MODERATE, NEAR, TOLERANCE, Fit, fit_formula, fit_kl
+from refvae.measuring.step.gaussian_kl import FAR, MODERATE, NEAR, TOLERANCE, Fit, as_heads, fit_formula, fit_kl
 from refvae.measuring.step.gradients import both_gradients, is_trained, overrides
 from refvae.measuring.step.no_noise import gaussian_kl_in_the_heads
 from refvae.measuring.step.roles import selections
 from refvae.measuring.step.sample import last_copy
 from refvae.measuring.step.sampler import Sampler
+from refvae.measuring.step.step import has_half_precision
 from refvae.measuring.step.terms import Term, WeightedSum, place_of
 from refvae.recording.graph import Kind, Node, following, learned_inputs, overrides_gradient, since_layers
 from refvae.recording.replay import Flow, NotReplayable, filled, flat, unflat
@@ -36,6 +37,7 @@ class FoundKl(NamedTuple):
     kl: Kl
     terms: list[Term]
     weight: Array  # in the loss, of each entry of z
+    gauge: Gauge | None = None  # that it was measured with
 
 
 def _has_usual_constant(fit: Fit, constants: list[float]) -> bool:
@@ -48,11 +50,16 @@ def _has_usual_constant(fit: Fit, constants: list[float]) -> bool:
 
 
 def _is_pointwise(gauge: Gauge, fit: Fit) -> bool:
+    """Whether the terms are Σ w (log q(z) − log r(z)) at the very z that is drawn."""
     found = gauge.at_fresh_heads(gauge.batch, MODERATE)
     eps = gauge.sampler.random_noise()
-    expected = fit.sampled(found, gauge.sampler.z(found.at, eps)) + fit.constant
+    z = gauge.sampler.z(found.at, eps)[:, None]
+    log_q, _ = Gaussian().log_density(z, as_heads(found.mean, np.where(found.sigma > 0, found.sigma, 1)))
+    log_r, _ = Gaussian().log_density(z, fit.prior)
+    expected = fit.weight @ (log_q - log_r) + fit.constant
     slack = 10 * TOLERANCE * np.linalg.norm(fit.weight) + 1e-4 * np.abs(fit.weight).sum()
-    return bool(abs(gauge.value(found.at, eps) - expected) < slack)
+    value, _ = gauge.step.replay.evaluate(gauge.weights, found.at | gauge.sampler.noise(eps), gauge.inputs)
+    return bool(abs(value - expected) < slack)
 
 
 def _right_kl(gauge: Gauge, loss: WeightedSum) -> FoundKl | None:
@@ -79,7 +86,7 @@ def _right_kl(gauge: Gauge, loss: WeightedSum) -> FoundKl | None:
     form = "sampled" if gauge.is_sampled else "analytic"
     is_pointwise = gauge.is_sampled and _is_pointwise(gauge, fit)
     kl = Kl(tuple(proof), form, prior, is_pointwise=is_pointwise, constant=fit.constant + own)
-    return FoundKl(kl, gauge.terms, fit.weight)
+    return FoundKl(kl, gauge.terms, fit.weight, gauge)
 
 
 def _slip_with_a_prior(gauge: Gauge, kl: Kl) -> Kl | None:
@@ -101,50 +108,46 @@ def _slip_with_a_prior(gauge: Gauge, kl: Kl) -> Kl | None:
 def _wrong_kl(gauge: Gauge, loss: WeightedSum, expected_weight: float | None, is_whole: bool) -> FoundKl | None:
     """What the terms' formula says. A mere selection of the terms has to look like a whole KL to be taken for one."""
     reads_a_prior = not gauge.is_own.all()
-    context = gauge.zero_context() if reads_a_prior else gauge.batch
+    context = gauge.context(filled(gauge.sources, 0)) if reads_a_prior else gauge.batch  # likely to give N(0, I)
     found = fit_formula(gauge, context) if np.isfinite(context[~gauge.is_own]).all() else None
     if found is None or (not is_whole and (gauge.is_sampled or len(found.formula.coefficients) < len(RIGHT))):
         return None
     constant = found.formula.constant + loss.constant_of(gauge.terms) / found.counts.sum()
-    weight = weight_of(Formula(found.formula.coefficients, constant), expected_weight)
-    formula = Formula(found.formula.coefficients, constant).over(weight)
-    form = "sampled" if gauge.is_sampled else "analytic"
-    kl: Kl | None = Kl(found.proof, form, is_pointwise=True, reads_a_prior=reads_a_prior)
-    assert kl
+    weighted = Formula(found.formula.coefficients, constant)
+    weight = weight_of(weighted, expected_weight)
+    formula = weighted.over(weight)
+    kl = Kl(found.proof, "sampled" if gauge.is_sampled else "analytic", is_pointwise=True, reads_a_prior=reads_a_prior)
     if formula.has(RIGHT if gauge.has_sigma.any() else {"μ²": RIGHT["μ²"]}, 0.01):
-        kl = _slip_with_a_prior(gauge, kl) if reads_a_prior else None
-    else:
-        overwriter = gauge.overwriter
-        overwritten_at = overwriter.place if overwriter and formula.reads_the_head else None
-        kl = replace(kl, sigma_by_output=tuple(np.median(gauge.sampler.link, axis=1)))
-        kl = replace(kl, formula=formula, sigma_by_head=gauge.sigma_by_head, overwritten_at=overwritten_at)
-    return FoundKl(kl, gauge.terms, weight * found.counts) if kl else None
+        slip = _slip_with_a_prior(gauge, kl) if reads_a_prior else None
+        return FoundKl(slip, gauge.terms, weight * found.counts, gauge) if slip else None
+    overwritten_at = gauge.overwriter.place if gauge.overwriter and formula.reads_the_head else None
+    by_output = tuple(np.median(gauge.sampler.link, axis=1))
+    by_head = tuple(abs(gauge.sigma_at(head)) for head in LINK_POINTS) if gauge.has_sigma.any() else ()
+    kl = replace(kl, formula=formula, sigma_by_output=by_output, sigma_by_head=by_head, overwritten_at=overwritten_at)
+    return FoundKl(kl, gauge.terms, weight * found.counts, gauge)
 
 
-def _gauges(sampler: Sampler, terms: list[Term]) -> Iterator[Gauge]:
-    for selection in selections(terms):
-        with suppress(Unmeasurable):
-            yield Gauge(sampler, selection)
-
-
-def _search(
-    sampler: Sampler, terms: list[Term], loss: WeightedSum, expected: float | None
-) -> tuple[FoundKl, Gauge | None]:
+def _search(sampler: Sampler, terms: list[Term], loss: WeightedSum, expected: float | None) -> FoundKl:
+    """A right KL in all the terms, or else in a selection of them; and failing that, a wrong one."""
     if not sampler.scale_heads and (proof := gaussian_kl_in_the_heads(terms, loss.step)):
         weight = np.full(len(sampler.owner), expected or 1.0)
-        return FoundKl(Kl(proof, is_of_another_sigma=True, is_pointwise=True), terms, weight), None
+        return FoundKl(Kl(proof, is_of_another_sigma=True, is_pointwise=True), terms, weight)
     whole = Gauge(sampler, terms)
     if found := _right_kl(whole, loss):
-        return found, whole
+        return found
     parts = []
-    for gauge in _gauges(sampler, terms):
+    for selection in selections(terms):
+        try:
+            gauge = Gauge(sampler, selection)
+        except Unmeasurable:
+            continue
         found = _right_kl(gauge, loss)
         if found and len(np.unique(sampler.owner[found.weight != 0])) == len(sampler.zs):  # no latent is left without
-            return found, gauge
+            return found
         parts.append(gauge)
     for gauge in [whole, *parts]:
         if found := _wrong_kl(gauge, loss, expected, is_whole=gauge is whole):
-            return found, gauge
+            return found
     raise Unmeasurable("unknown-kl", place=place_of(terms))
 
 
@@ -154,8 +157,8 @@ def _prior_reads_its_latent(gauge: Gauge) -> bool:
     sampler = gauge.sampler
     base = gauge.fresh_context()
     before = None
-    for index in list(range(len(sampler.zs)))[:MOST_LATENTS_TRIED]:
-        later = following([sampler.zs[index]], step.nodes)
+    for index, z in enumerate(sampler.zs[:MOST_LATENTS_TRIED]):
+        later = following([z], step.nodes)
         is_later = (flat(np.full(node.size, node in later) for node in gauge.inputs) > 0) & ~gauge.is_own
         if is_later.any():
             before = before or gauge.slopes(base)
@@ -173,30 +176,28 @@ def _gradient(found: FoundKl, sampler: Sampler, loss: WeightedSum) -> tuple[Grad
     """
     step = loss.step
     places = overrides(found.terms, loss)
-    if (
-        any(term.node.trains for term in found.terms)
-        and not step.is_evaluation
-        and not any(map(loss.is_trained, found.terms))
-    ):
+    could_train = any(term.node.trains for term in found.terms) and not step.is_evaluation
+    if could_train and not any(map(loss.is_trained, found.terms)):
         return Gradient(is_zero=True, place=places[-1].place if places else None), True
     if not places:
         return Gradient(), True
     sources = learned_inputs([*sampler.zs, *(term.node for term in found.terms)])
     points = [step.fresh(sources, 0.2, 0.9), {}]
     shares, noises = zip(*sampler.two_point_rule(), strict=True)
-    at_each = [both_gradients(found.terms, loss, [at | noise for at in points], sources) for noise in noises]
+    at_each = np.array([both_gradients(found.terms, loss, [at | noise for at in points], sources) for noise in noises])
     own, true = np.tensordot(shares, at_each, 1)
 
     def in_sources(of_heads: Array) -> Array:
         by_head = unflat(of_heads, sampler.heads)
         return flat(by_head.get(node, np.zeros(node.size)) for node in sources) > 0
 
-    trained = is_trained(at_each[0].own, sources)
+    first_own, first_true = at_each[0]
+    trained = is_trained(first_own, sources)
     is_mean, is_sigma = in_sources(sampler.sets_mean), in_sources(sampler.sets_sigma)
     receivers = {"μ": trained & is_mean, "σ": trained & is_sigma & ~is_mean, "prior": trained & ~is_mean & ~is_sigma}
-    is_zero = not any(each.own.any() for each in at_each) and bool(true[:, trained].any())
+    is_zero = not at_each[:, 0].any() and bool(true[:, trained].any())
     gradient = Gradient(shares_of(own, true, receivers), is_zero, places[-1].place)
-    return gradient, agree(at_each[0].own[:1, trained], at_each[0].true[:1, trained])
+    return gradient, agree(first_own[:1, trained], first_true[:1, trained])
 
 
 def _edges(found: FoundKl, sampler: Sampler, link: str, loss: WeightedSum) -> Iterator[Edge]:
@@ -211,17 +212,17 @@ def _edges(found: FoundKl, sampler: Sampler, link: str, loss: WeightedSum) -> It
     layers = [node for node in learned_inputs(nodes) if node.kind is Kind.LAYER]
     at = filled(layers, 0) | sampler.with_scale_heads(LINKS[link].head(np.exp(log_var / 2)), mean=0.5)
     starts, silence = loss.alone(found.terms)
-    is_half = any(node.live and node.dtype in ("float16", "bfloat16") for node in since_layers(nodes))
+    tolerance = 0.5 if has_half_precision(nodes) else 0.01
 
     def gradient(starts: dict[Node, Array], noises: list[float], **options: object) -> Array:
         points = (silence | at | sampler.noise(eps) for eps in noises)
         return np.asarray(np.mean([step.replay.gradient(starts, each, sampler.heads, **options) for each in points], 0))
 
     def is_off(own: Array, true: Array, floor: float) -> Array:
-        return np.asarray(np.abs(own - true) > (0.5 if is_half else 0.01) * (np.abs(true) + floor))
+        return np.asarray(np.abs(own - true) > tolerance * (np.abs(true) + floor))
 
     noises = [1.0] if found.kl.form == "analytic" else [1.0, -1.0]
-    own = gradient(starts, noises, flow=Flow.TRUE if step.is_evaluation else Flow.UNHOOKED, widen=False)
+    own = gradient(starts, noises, flow=step.unhooked, widen=False)
     is_wrong = is_off(own, gradient(starts, noises), np.abs(found.weight).max())
     is_wrong &= log_var < 0 if len(noises) > 1 else bool(overrides(found.terms, loss))
     ends = {last_copy(z, step): np.ones(()) for z in sampler.zs}
@@ -238,20 +239,18 @@ def measure_kl(
     sampler: Sampler, terms: list[Term], loss: WeightedSum, link: str | None, expected: float | None
 ) -> FoundKl:
     """`expected` is the weight that the likelihood and β ask for, if known; it only helps to word a slip."""
-    found, gauge = _search(sampler, terms, loss, expected)
+    found = _search(sampler, terms, loss, expected)
     place = place_of(found.terms)
-    if gauge and _prior_reads_its_latent(gauge):
+    if found.gauge and _prior_reads_its_latent(found.gauge):
         raise Unmeasurable("prior-reads-z", place=place)
     gradient, is_own_at_each_draw = _gradient(found, sampler, loss)
     hinges = [wrapper.hinge for term in found.terms for wrapper in term.wrappers if wrapper.hinge]
-    kl = replace(
-        found.kl, place=place, sample_place=sampler.zs[0].place, gradient=gradient, hinge=next(iter(hinges), None)
-    )
+    hinge = hinges[0] if hinges else None
+    kl = replace(found.kl, place=place, sample_place=sampler.zs[0].place, gradient=gradient, hinge=hinge)
     is_unbiased = all(abs(share - 1) < 1e-4 for share in gradient.shares.values())
     if kl.form == "sampled" and is_unbiased and not is_own_at_each_draw:
         kl = replace(kl, form="stl")
-    found = found._replace(kl=kl)
     if link in LINKS and is_unbiased and not (kl.formula or kl.hinge):
         with suppress(NotReplayable):
-            found = found._replace(kl=replace(kl, edges=tuple(_edges(found, sampler, link, loss))))
-    return found
+            kl = replace(kl, edges=tuple(_edges(found._replace(kl=kl), sampler, link, loss)))
+    return found._replace(kl=kl)

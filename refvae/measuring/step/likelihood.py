@@ -21,11 +21,11 @@ from refvae.measuring.step.density import CLASSES, Density, class_scores, moment
 from refvae.measuring.step.gradients import both_gradients, is_trained, overrides
 from refvae.measuring.step.pieces import Piece
 from refvae.measuring.step.sample import is_function_of
-from refvae.measuring.step.step import distinct_size, layer_name
+from refvae.measuring.step.step import distinct_size, has_half_precision, layer_name
 from refvae.measuring.step.terms import WeightedSum, place_of, weights_of
 from refvae.measuring.totals import BITS, REAL_LINE, REALS, log_factorial
 from refvae.recording.graph import Kind, Node, since_layers
-from refvae.recording.replay import Flow, NotReplayable, Point, filled
+from refvae.recording.replay import NotReplayable, Point, filled
 from refvae.special import sigmoid, softplus
 
 LINKS = {"{}": 0.7, "sigmoid({})": sigmoid(np.array(0.7)), "tanh({})": np.tanh(0.7), "exp({})": np.exp(0.7)}
@@ -91,27 +91,17 @@ def _with_learned_scale(likelihood: Likelihood, density: Density) -> Likelihood:
     return replace(likelihood, least_scale=float(least), are_heads_tied=is_function_of(mean[1], variance[1]))
 
 
-def _only_layer(cells: Cells) -> Node | None:
-    layers = [leaf for leaf in cells.outputs if leaf.kind is Kind.LAYER]
-    return layers[0] if len(layers) == 1 and cells.are_outputs_free else None
-
-
-def _at_output(cells: Cells, layer: Node, value: float) -> Point:
-    """The layer gives this number, and no bias is added."""
-    return {leaf: np.full(len(cells.excerpt.entries[leaf]), value if leaf is layer else 0.0) for leaf in cells.outputs}
-
-
-def _edges(density: Density, layer: Node, loss: WeightedSum) -> Iterator[Edge]:
+def _edges(density: Density, layer: Node, means: Array, loss: WeightedSum) -> Iterator[Edge]:
     """If the layer's output is itself the density's one head h, a cell's gradient has to be w (mean(h) − x).
 
     Each cell is given one of the edges, so that one run in the code's own precision tries them all.
+    `means` are the density's at an output of 0.7.
     """
     cells = density.cells
     piece = cells.piece
     shipped = WITH_ONE_HEAD[density.name]
     ((head, edges),) = shipped.edges.items()
     entries = cells.entries_of(layer)[cells.counts]
-    means = _means(density, [_at_output(cells, layer, 0.7)])
     is_head = np.allclose(means, shipped.mean({head: np.array(0.7)}), atol=1e-4)
     if not is_head or layer.size < piece.first.size or entries.min() < 0:
         return
@@ -119,11 +109,11 @@ def _edges(density: Density, layer: Node, loss: WeightedSum) -> Iterator[Edge]:
     outputs = np.zeros(layer.size, layer.dtype if layer.dtype != "bfloat16" else "float32")
     outputs[entries] = values
     at = filled(piece.outputs, 0) | {layer: outputs.reshape(layer.shape)}
-    flow = Flow.TRUE if loss.step.is_evaluation else Flow.UNHOOKED
-    found = loss.step.replay.gradient(weights_of(piece.all_terms), at, [layer], flow=flow, widen=False)[entries]
+    step = loss.step
+    found = step.replay.gradient(weights_of(piece.all_terms), at, [layer], flow=step.unhooked, widen=False)[entries]
     weight = density.total.factor * cells.unit[cells.counts]
     expected = weight * (shipped.mean({head: values}) - cells.x[cells.counts])
-    tolerance = 0.5 if layer.dtype in ("float16", "bfloat16") else 0.01
+    tolerance = 0.5 if has_half_precision([layer]) else 0.01
     is_off = np.abs(found - expected) > tolerance * (np.abs(expected) + np.abs(weight))
     for edge in edges:
         is_finite = bool(np.isfinite(found[values == edge]).all())
@@ -141,10 +131,14 @@ def _with_reach(likelihood: Likelihood, density: Density, loss: WeightedSum) -> 
         likelihood = replace(likelihood, mean_range=_mean_range(density, likelihood.data))
     if density.name in SCALE_KINDS and not density.total.is_scale_free:
         likelihood = _with_learned_scale(likelihood, density)
-    if layer := _only_layer(cells):
-        means = _means(density, [_at_output(cells, layer, 0.7)])
+    layers = [leaf for leaf in cells.outputs if leaf.kind is Kind.LAYER]
+    if len(layers) == 1 and cells.are_outputs_free:
+        (layer,) = layers
+        entries = cells.excerpt.entries
+        without_bias = {leaf: np.full(len(entries[leaf]), 0.7 if leaf is layer else 0.0) for leaf in cells.outputs}
+        means = _means(density, [without_bias])
         link = "".join(name for name, mean in LINKS.items() if means.size and np.allclose(means, mean, atol=1e-4))
-        edges = tuple(_edges(density, layer, loss)) if density.name in WITH_ONE_HEAD else ()
+        edges = tuple(_edges(density, layer, means, loss)) if density.name in WITH_ONE_HEAD else ()
         likelihood = replace(likelihood, link=link.format(layer_name(layer)), edges=edges)
     return likelihood
 
@@ -166,13 +160,12 @@ def _gradient(piece: Piece, loss: WeightedSum, needs_positive: bool) -> Gradient
 
 def cell_weights(piece: Piece, has_inner_mask: bool) -> Array:
     """The size of each cell's weight in the loss. It is 0 where a mask leaves the cell out, also inside the term."""
-    weight = np.abs(piece.terms[0].weight)
     if not has_inner_mask:
-        return weight
+        return piece.weight
     nodes = [term.node for term in piece.terms]
     step = piece.step
     first, second = (np.array(step.replay.values(nodes, step.fresh(piece.outputs, 0.1, 0.9))) for _ in range(2))
-    return np.asarray(weight * np.nan_to_num(first - second).any(0))
+    return np.asarray(piece.weight * np.nan_to_num(first - second).any(0))
 
 
 def _data(density: Density) -> Data | None:
@@ -180,7 +173,7 @@ def _data(density: Density) -> Data | None:
     if cells.piece.picks:
         return None
     x = cells.x if density.class_axis is not None else cells.x[cells.counts]
-    everything = cells.step.replay.recorded(cells.piece.x) if cells.weight.all() and cells.counts.all() else x
+    everything = cells.step.replay.recorded(cells.piece.x) if cells.piece.weight.all() and cells.counts.all() else x
     low, high = np.quantile(x, [0.02, 0.98])
     some = everything.ravel()[:: everything.size // 100_000 + 1]
     return Data(float(everything.min()), float(everything.max()), (low, high), float(some.std()), not (some % 1).any())

@@ -5,16 +5,14 @@ from dataclasses import replace
 from itertools import islice, product
 from typing import NamedTuple
 
-import numpy as np
-
 from refvae.judging.measurements import Gap, Likelihood
 from refvae.measuring.gaps import Unmeasurable, attempt
-from refvae.measuring.step.density import OTHER, Density, NoDensity, find_density
+from refvae.measuring.step.density import OTHER, Density, find_density, no_density
 from refvae.measuring.step.likelihood import Scored, cell_weights, measure_density
 from refvae.measuring.step.pieces import Piece, find_pieces, modelled, variants, with_normalisers
-from refvae.measuring.step.roles import Roles, site
+from refvae.measuring.step.roles import Roles
 from refvae.measuring.step.rows import mixed_rows
-from refvae.measuring.step.terms import Term, WeightedSum, place_of
+from refvae.measuring.step.terms import WeightedSum
 from refvae.recording.replay import NotReplayable
 
 MOST_MEASURED_A_SITE = 2  # of the pieces that one line of a loop makes; the others are taken to be the same density
@@ -32,31 +30,21 @@ class Option(NamedTuple):
         return self.found.likelihood if isinstance(self.found, Scored) else self.found
 
 
-def _density_of(piece: Piece) -> Density | NoDensity:
-    """That of the first variant that is one. It is shown to be none only if every variant is."""
-    found: list[NoDensity | Exception] = []
+def _measured(piece: Piece, loss: WeightedSum) -> Scored | Likelihood:
+    """As the first variant that is a density. If none is, what was found of the piece as it is written stands."""
+    failures: list[Likelihood | Exception] = []
     for variant in variants(piece):
         try:
-            density = find_density(variant)
+            found = find_density(variant)
         except (Unmeasurable, NotReplayable) as error:
-            found.append(error)
+            failures.append(error)
             continue
-        if isinstance(density, Density):
-            return density
-        found.append(density)
-    if isinstance(found[0], Exception):
-        raise found[0]
-    return found[0]
-
-
-def _measured(piece: Piece, loss: WeightedSum) -> Scored | Likelihood:
-    density = _density_of(piece)
-    if isinstance(density, NoDensity):
-        is_swapped = bool(density.swapped)
-        return Likelihood(
-            density.swapped, "", place_of(piece.terms), counterexample=density.counterexample, is_swapped=is_swapped
-        )
-    return measure_density(density, loss)
+        if isinstance(found, Density):
+            return measure_density(found, loss)
+        failures.append(found)
+    if isinstance(failures[0], Exception):
+        raise failures[0]
+    return failures[0]
 
 
 def _with_rows(piece: Piece, found: Scored | Likelihood | Gap) -> Scored | Likelihood | Gap:
@@ -65,7 +53,7 @@ def _with_rows(piece: Piece, found: Scored | Likelihood | Gap) -> Scored | Likel
         return found
     if isinstance(found, Scored):
         return found._replace(likelihood=replace(found.likelihood, mixed_rows=mixed))
-    return Likelihood((), "", place_of(piece.terms), mixed_rows=mixed)
+    return no_density(piece, mixed_rows=mixed)
 
 
 def _options(piece: Piece, loss: WeightedSum) -> list[Option]:
@@ -78,8 +66,8 @@ def _options(piece: Piece, loss: WeightedSum) -> list[Option]:
     weights = [abs(term.weight.mean()) for term in piece.terms]
     is_known = isinstance(whole, Likelihood) and whole.name not in ("", OTHER) and min(weights) > 0.01 * max(weights)
     if len(piece.terms) > 1 and not is_known:
-        sites = list(dict.fromkeys(map(site, piece.terms)))
-        parts = [[term for term in piece.terms if site(term) == each] for each in sites]
+        sites = list(dict.fromkeys(term.site for term in piece.terms))
+        parts = [[term for term in piece.terms if term.site == each] for each in sites]
         pieces = [replace(piece, terms=tuple(terms)) for terms in (parts if len(sites) > 1 else zip(piece.terms))]
         apart = [Option(part, attempt(_measured, part, loss)) for part in pieces]
         if len(sites) > 1 or all(isinstance(option.found, Scored) for option in apart):
@@ -93,7 +81,7 @@ def _borrowed(piece: Piece, other: Option) -> Option:
         return Option(piece, other.found)
     own = replace(piece, normalisers=piece.normalisers if other.found.piece.normalisers else ())
     theirs = other.found.likelihood
-    their_weight = np.abs(other.piece.terms[0].weight)
+    their_weight = other.piece.weight
     has_inner_mask = theirs.entries < other.piece.first.size and bool(their_weight.all())
     weight = theirs.weight / their_weight[their_weight != 0].mean() * cell_weights(own, has_inner_mask)
     counting = weight[weight != 0]
@@ -113,7 +101,7 @@ def likelihood_readings(roles: Roles, loss: WeightedSum) -> Iterator[list[Option
     if not pieces:
         raise Unmeasurable("not-a-bound" if roles.entangled else "no-likelihood")
     used = {term for piece in pieces for term in piece.terms}
-    spare: list[Term] = [term for term in (*roles.rest, *roles.scoring) if term not in used]
+    spare = [term for term in (*roles.rest, *roles.scoring) if term not in used]
     rivals: dict[object, list[Option]] = {}  # the options for the same data from the same draws
     measured: dict[object, list[list[Option]]] = {}  # by site
     for piece in with_normalisers(pieces, spare):

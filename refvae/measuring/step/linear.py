@@ -40,9 +40,8 @@ def _computed(node: Node, arrays: list[Array], replay: Replay) -> Array:
     framework = replay.framework
     shape = np.broadcast_shapes(*(array.shape for array in arrays))
     shapes = [() if position and not each.shape else shape for position, each in enumerate(node.inputs)]
-    given = [
-        framework.array(a, dtype_of(each, True), s) for a, each, s in zip(arrays, node.inputs, shapes, strict=True)
-    ]
+    dtypes = [dtype_of(each, widen=True) for each in node.inputs]
+    given = list(map(framework.array, arrays, dtypes, shapes))
     assert node.compute
     return framework.numbers(framework.compile(node.compute, is_reused=False)(given, True))
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from refvae.judging.measurements import Balance, FurtherTerm, Gap, Kl, Likelihood, Measurements, Pool, Sample
+from refvae.layout import Array
 from refvae.measuring.gaps import Unmeasurable, attempt
 from refvae.measuring.step import linear
 from refvae.measuring.step.gradients import own_flow
@@ -16,7 +17,7 @@ from refvae.measuring.step.likelihoods import Option, likelihood_readings
 from refvae.measuring.step.no_noise import measure_missing_sample
 from refvae.measuring.step.not_finite import find_not_finite
 from refvae.measuring.step.pool import LogWeights, encoder_gradient, measure_pool
-from refvae.measuring.step.roles import Group, Roles, groups_of, roles_of
+from refvae.measuring.step.roles import Roles, groups_of, roles_of
 from refvae.measuring.step.rows import Way, way_to_check
 from refvae.measuring.step.sample import measure_sample
 from refvae.measuring.step.sampler import Sampler
@@ -31,9 +32,10 @@ class Latents(NamedTuple):
     """A group of latents, and what was measured of it."""
 
     sampler: Sampler
-    terms: list[Term]
     sample: Sample | Gap
-    kl: FoundKl | Gap
+    kl: Kl | Gap
+    terms: list[Term]  # of the KL; if none was found, all that might have been
+    weight: Array  # of each entry's KL in the loss; 0 if none was found
 
 
 def _refuse_a_flow(roles: Roles, step: Step) -> None:
@@ -64,7 +66,7 @@ def _refuse_a_hidden_kl(sampler: Sampler, roles: Roles) -> None:
 
 
 def _kl_of(
-    group: Group, sampler: Sampler, sample: Sample | Gap, roles: Roles, loss: WeightedSum, expected: float | None
+    terms: list[Term], sampler: Sampler, sample: Sample | Gap, roles: Roles, loss: WeightedSum, expected: float | None
 ) -> FoundKl:
     step = loss.step
     if isinstance(sample, Gap):
@@ -72,16 +74,14 @@ def _kl_of(
     if roles.entangled:
         raise Unmeasurable("not-a-bound", place=place_of(roles.entangled))
     _refuse_a_flow(roles, step)
-    if not group.terms:
+    if not terms:
         _refuse_a_hidden_kl(sampler, roles)
         raise Unmeasurable("no-kl")
-    found = measure_kl(sampler, group.terms, loss, sample.link, expected)
+    found = measure_kl(sampler, terms, loss, sample.link, expected)
     if found.kl.formula and "μ²" not in found.kl.formula.coefficients:
         _refuse_a_hidden_kl(sampler, roles)
-    beside_heads = step.outputs(
-        term.node for term in roles.rest if not step.decoded(term.node) and not step.reads[term.node].data
-    )
-    if sample.link == "fixed" and any(node.kind is Kind.LAYER for node in beside_heads):
+    further = [term.node for term in roles.rest if not (step.reads_a_decoder(term.node) or step.reads[term.node].data)]
+    if sample.link == "fixed" and any(node.kind is Kind.LAYER for node in step.outputs(further)):
         raise Unmeasurable("kl-elsewhere", "a further term, which may read another σ,")
     for wrapper in _pools_around(found.terms):
         form = encoder_gradient(LogWeights(wrapper, step), found.kl.form, sampler)
@@ -99,16 +99,18 @@ def _latents(roles: Roles, scoring: list[Term], loss: WeightedSum, expected: flo
         sample = attempt(measure_sample, sampler, outputs, own_flow(loss.terms))
         if isinstance(sample, Sample) and roles.entangled and 0 in sample.gradient.shares.values():
             sample = Gap("not-a-bound")  # a score-function estimator detaches z on purpose
-        kl = attempt(_kl_of, group, sampler, sample, roles, loss, expected)
-        measured.append(Latents(sampler, group.terms, sample, kl))
+        found = attempt(_kl_of, group.terms, sampler, sample, roles, loss, expected)
+        if isinstance(found, Gap):
+            measured.append(Latents(sampler, sample, found, group.terms, np.zeros(len(sampler.owner))))
+        else:
+            measured.append(Latents(sampler, sample, found.kl, found.terms, found.weight))
     return measured
 
 
 def _posteriors(latents: list[Latents], scored: list[Scored]) -> list[Posterior]:
     count = sum(float(np.sum(1 / each.sampler.draws_each)) for each in latents)
     posteriors = []
-    for sampler, _, _, kl in latents:
-        weight, terms = (kl.weight, kl.terms) if isinstance(kl, FoundKl) else (np.zeros(len(sampler.owner)), [])
+    for sampler, _, _, terms, weight in latents:
         for indices in sampler.posteriors:
             fed = [each for each in scored if any(sampler.zs[index] in each.piece.latents for index in indices)]
             posteriors.append(Posterior(sampler, indices, weight, terms, fed or scored, count))
@@ -117,8 +119,8 @@ def _posteriors(latents: list[Latents], scored: list[Scored]) -> list[Posterior]
 
 def _raw_weights(latents: list[Latents], reading: list[Option]) -> str:
     """For a balance that cannot be judged: how the KL stands to the terms that score the data."""
-    kl = next((common(np.abs(each.kl.weight)) for each in latents if isinstance(each.kl, FoundKl)), None)
-    term = next((common(np.abs(option.piece.terms[0].weight)) for option in reading), None)
+    kl = next((common(np.abs(each.weight)) for each in latents if isinstance(each.kl, Kl)), None)
+    term = next((common(option.piece.weight) for option in reading), None)
     if not (kl and term):
         return ""
     return f". As measured, the KL has {kl / term:.6g} times the weight of each entry of the data's term"
@@ -146,19 +148,18 @@ def _pool(terms: list[Term], posteriors: list[Posterior], step: Step) -> Pool | 
 def _balance(latents: list[Latents], reading: list[Option], loss: WeightedSum) -> Balance:
     scored = [option.found for option in reading if isinstance(option.found, Scored) and option.found.weight.any()]
     is_likelihood_known = scored and all(isinstance(option.found, Scored) for option in reading)
-    is_kl_known = latents and all(isinstance(each.kl, FoundKl) or each.kl.reason == "no-kl" for each in latents)
+    is_kl_known = latents and all(isinstance(each.kl, Kl) or each.kl.reason == "no-kl" for each in latents)
     if not (is_kl_known and is_likelihood_known) or loss.step.other_latents:
         raise Unmeasurable("needs-both", _raw_weights(latents, reading))
-    kls = [each.kl for each in latents if isinstance(each.kl, FoundKl)]
     posteriors = _posteriors(latents, scored)
-    kl_terms = [term for kl in kls for term in kl.terms]
+    kl_terms = [term for each in latents for term in each.terms]
     likelihood_terms = [term for each in scored for term in each.piece.all_terms]
     pool = _pool([*likelihood_terms, *kl_terms], posteriors, loss.step)
     meeting = loss.meeting_place(likelihood_terms, kl_terms)
     further = [term for term in loss.terms if term not in kl_terms and term not in likelihood_terms]
-    parts = [*(kl.terms for kl in kls), *(each.piece.all_terms for each in scored), further]
+    parts = [*(each.terms for each in latents), *(each.piece.all_terms for each in scored), further]
     rows_by_pieces = {frozenset(map(id, posterior.scored)): posterior.rows for posterior in posteriors}
-    kl_size = sum(float(np.abs(kl.weight).sum()) for kl in kls)
+    kl_size = sum(float(np.abs(each.weight).sum()) for each in latents)
     return Balance(
         distinct([weighing for posterior in posteriors for weighing in posterior.weighings()]),
         (sum_at_the_batch(loss),),
@@ -175,14 +176,10 @@ def _further(loss: WeightedSum, judged: list[Term]) -> tuple[FurtherTerm, ...]:
     further: dict[object, FurtherTerm] = {}
     for term in loss.terms:
         if term not in judged and term.weight.any():
-            place = (term.statement or term.node).place
+            place = term.site
             trains = loss.is_trained(term) or further.get(place and place[:2], FurtherTerm(None, False)).trains
             further[place and place[:2]] = FurtherTerm(place, trains)
     return tuple(further.values())
-
-
-def _unmeasured(step: Step, gap: Gap) -> Measurements:
-    return Measurements((gap,), (gap,), (gap,), gap, is_evaluation=step.is_evaluation)
 
 
 def measure(recording: Recording, beta: float) -> Iterator[Measurements]:
@@ -191,36 +188,36 @@ def measure(recording: Recording, beta: float) -> Iterator[Measurements]:
         raise Unmeasurable("no-parameters")
     step = Step(recording)
     if not np.isfinite(step.replay.recorded(step.loss)).all():
-        yield replace(_unmeasured(step, Gap("not-finite")), not_finite=find_not_finite(step))
+        gap = Gap("not-finite")
+        found = find_not_finite(step)
+        yield Measurements((gap,), (gap,), (gap,), gap, is_evaluation=step.is_evaluation, not_finite=found)
         return
     loss = WeightedSum(step)
     roles = roles_of(loss.terms, step)
-    missing = None if step.latents or step.other_latents else measure_missing_sample(roles, step)
-    if missing:
-        roles = roles._replace(latent=missing[1], rest=[term for term in roles.rest if term not in missing[1]])
-    elif not (step.latents or step.other_latents):
-        raise Unmeasurable("no-vae")
+    noiseless: list[Sample] = []
+    if not (step.latents or step.other_latents):
+        sample, kl_terms = measure_missing_sample(roles, step)
+        noiseless.append(sample)
+        roles = roles._replace(latent=kl_terms, rest=[term for term in roles.rest if term not in kl_terms])
 
     readings = attempt(lambda: list(likelihood_readings(roles, loss)))
     likeliest = [] if isinstance(readings, Gap) else [option.measured for option in readings[0]]
     units = [each.weight for each in likeliest if isinstance(each, Likelihood) and each.name and not each.scale]
     scoring = roles.scoring if isinstance(readings, Gap) else [t for each in readings[-1] for t in each.piece.terms]
     latents = _latents(roles, scoring, loss, units[0] * (beta or 1) if units else None)
-    samples = [each.sample for each in latents] + ([missing[0]] if missing else [])
-    kls: list[Kl | Gap] = [each.kl.kl if isinstance(each.kl, FoundKl) else each.kl for each in latents]
-    if missing or step.other_latents:
-        samples += [Gap("not-gaussian", place=other.place) for other in step.other_latents[:1]]
-        kls.append(Gap("no-sample"))
-    of_latents = [term for each in latents for term in (each.kl.terms if isinstance(each.kl, FoundKl) else each.terms)]
-    of_latents += roles.entangled + (roles.latent if missing else [])
+    not_gaussian = [Gap("not-gaussian", place=other.place) for other in step.other_latents[:1]]
+    samples = (*(each.sample for each in latents), *noiseless, *not_gaussian)
+    kls = (*(each.kl for each in latents), *(Gap("no-sample") for _ in (*noiseless, *not_gaussian)))
+    of_latents = [term for each in latents for term in each.terms]
+    of_latents += roles.entangled + (roles.latent if noiseless else [])
 
     for reading in [[]] if isinstance(readings, Gap) else readings:
         likelihoods = [readings] if isinstance(readings, Gap) else [option.measured for option in reading]
         pieces = [option.found.piece if isinstance(option.found, Scored) else option.piece for option in reading]
         of_likelihood = [term for piece in pieces for term in piece.all_terms] or roles.scoring
         yield Measurements(
-            tuple(samples),
-            tuple(kls),
+            samples,
+            kls,
             tuple(likelihoods),
             attempt(_balance, latents, reading, loss),
             _further(loss, [*of_latents, *of_likelihood]),

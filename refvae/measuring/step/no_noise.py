@@ -6,6 +6,7 @@ from refvae.distributions.gaussian import GaussianFamily
 from refvae.judging.links import LINKS
 from refvae.judging.measurements import Comparison, Proof, Sample
 from refvae.judging.proofs import holds
+from refvae.measuring.gaps import Unmeasurable
 from refvae.measuring.step.gaussian_kl import TOLERANCE, as_heads
 from refvae.measuring.step.roles import Roles, connected
 from refvae.measuring.step.step import Step
@@ -30,7 +31,7 @@ def gaussian_kl_in_the_heads(terms: list[Term], step: Step) -> Proof:
     return ()
 
 
-def measure_missing_sample(roles: Roles, step: Step) -> tuple[Sample, list[Term]] | None:
+def measure_missing_sample(roles: Roles, step: Step) -> tuple[Sample, list[Term]]:
     """The sample and the KL's terms, if the decoder is given a head that a Gaussian's KL reads, with no noise added."""
     scored = step.outputs(term.node for term in roles.scoring)
     decoded = set(history(*(argument for output in scored for argument in output.inputs)))
@@ -49,4 +50,4 @@ def measure_missing_sample(roles: Roles, step: Step) -> tuple[Sample, list[Term]
         if decoder and (proof := gaussian_kl_in_the_heads(terms, step)):
             is_drawn = any(node.kind is Kind.NORMAL for node in since_layers(decoder.inputs))
             return Sample(proof, place=decoder.place, is_decoded=is_drawn, is_shifted=not is_drawn), terms
-    return None
+    raise Unmeasurable("no-vae")

@@ -1,5 +1,7 @@
 """Where a loss that is not finite first stopped being so."""
 
+from typing import Literal
+
 import numpy as np
 
 from refvae.judging.measurements import NotFinite
@@ -17,6 +19,15 @@ def _badness(node: Node, step: Step) -> int:
     return 2 if np.isnan(values).any() else int(np.isinf(values).any() and not is_meant)
 
 
+def _part_of(node: Node, step: Step) -> Literal["sample", "likelihood", "kl"]:
+    if node in history(*step.zs):
+        return "sample"
+    later_layers = following([node], step.nodes).intersection(step.layers)
+    is_decoders = not step.after_latents.isdisjoint({node, *later_layers})
+    reads_heads = node in step.reads and step.reads_heads(node)
+    return "likelihood" if (is_decoders or not node.live) and not reads_heads else "kl"
+
+
 def find_not_finite(step: Step) -> NotFinite:
     """Go back from the loss, each time to an input that is not finite either, until there is none."""
     step.replay.keep(node for node in step.nodes if node.floating)
@@ -28,33 +39,13 @@ def find_not_finite(step: Step) -> NotFinite:
     entry = int(np.argmax(np.isnan(values) if np.isnan(values).any() else np.isinf(values)))
     index = tuple(int(i) for i in np.unravel_index(entry, node.shape))
 
-    is_decoders = (
-        not step.after_latents.isdisjoint(following([node], step.nodes) & set(step.layers))
-        or node in step.after_latents
-    )
-    if node in history(*step.zs):
-        part = "sample"
-    else:
-        part = (
-            "likelihood"
-            if (is_decoders or not node.live) and not (node in step.reads and step.reads_heads(node))
-            else "kl"
-        )
+    part = _part_of(node, step)
     if node.kind is Kind.PARAMETER or (node.kind is Kind.CONSTANT and node.could_be_weights):
         return NotFinite(part, "parameter", node.name, index, values.flat[entry], (), reader.place)
     if not node.inputs:
         return NotFinite(part, "data", "", index, values.flat[entry], (), reader.place)
     inputs = [each for each in node.inputs if each.floating] if node.is_entrywise else []
-    operands = [
-        step.replay.recorded(each, broadcast_index(np.array([entry]), node.shape, each.shape)) for each in inputs
-    ]
-    is_pooled = node in step.reads and step.reads[node].scored and step.reads_heads(node) and operands == [0]
-    return NotFinite(
-        part,
-        "bound" if is_pooled else "operation",
-        "",
-        (),
-        values.flat[entry],
-        tuple(each.item() for each in operands),
-        node.place,
-    )
+    entries = [broadcast_index(np.array([entry]), node.shape, each.shape) for each in inputs]
+    operands = tuple(array.item() for array in map(step.replay.recorded, inputs, entries))
+    is_pooled = node in step.reads and step.is_mixed(node) and operands == (0,)
+    return NotFinite(part, "bound" if is_pooled else "operation", "", (), values.flat[entry], operands, node.place)

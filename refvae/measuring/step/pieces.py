@@ -5,6 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
 
+import numpy as np
+
+from refvae.layout import Array
 from refvae.measuring.step.roles import Roles, connected
 from refvae.measuring.step.step import Step, distinct_size
 from refvae.measuring.step.terms import Term
@@ -20,11 +23,8 @@ def forms_of(node: Node, step: Step) -> list[Node]:
 
     moved = walk([node], stops)
     indices = {each for node in moved for each in node.inputs if each not in node.operands}
-    return [
-        each
-        for each in walk([node], lambda each: stops(each) or each in indices)
-        if step.data.get(each) and each not in indices
-    ]
+    earlier = walk([node], lambda each: stops(each) or each in indices)
+    return step.data_among(each for each in earlier if each not in indices)
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,11 @@ class Piece:
         return self.terms[0].node
 
     @property
+    def weight(self) -> Array:
+        """Of each cell in the loss, without its sign."""
+        return np.abs(self.terms[0].weight)
+
+    @property
     def all_terms(self) -> list[Term]:
         return [*self.terms, *self.normalisers]
 
@@ -54,9 +59,7 @@ class Piece:
     def picks(self) -> list[Node]:
         """The operations in which labels choose among the decoder's outputs, as in `log_p.gather(1, y)`."""
         picks = [node for node in self.path if node.kind is Kind.PICK and node.inputs[0].live]
-        labelled = [
-            node for node in picks if any(self.step.data.get(each) for each in node.inputs[1:] if each.dtype != "bool")
-        ]
+        labelled = [node for node in picks if {each.dtype for each in self.step.data_among(node.inputs[1:])} - {"bool"}]
         other_data = [each for each in self.joints if not any(each in node.inputs for node in picks) and each.floating]
         is_large = [distinct_size(each) >= self.first.size > 1 for each in other_data if not self._is_mask(each)]
         return [] if any(is_large) else labelled
@@ -64,27 +67,18 @@ class Piece:
     @cached_property
     def joints(self) -> list[Node]:
         """The arrays of data that meet something learned."""
-        return in_order(
-            each
-            for node in self.path
-            if node.live and not node.is_source
-            for each in node.inputs
-            if self.step.data.get(each)
-        )
+        computed = [node for node in self.path if node.live and not node.is_source]
+        return in_order(self.step.data_among(each for node in computed for each in node.inputs))
 
     def _is_mask(self, joint: Node) -> bool:
         """Whether it is made of comparisons alone."""
         ends = walk([joint], lambda node: node.dtype == "bool" or node.is_source or not self.step.data.get(node))
-        return all(
-            node.dtype == "bool"
-            for node in ends
-            if self.step.data.get(node) and (node.is_source or node.dtype == "bool")
-        )
+        return all(node.dtype == "bool" for node in self.step.data_among(ends) if node.is_source)
 
     @cached_property
     def _main_joint(self) -> Node:
         """The likeliest to be the data: large, no mask, and like what the encoder was given."""
-        labels = [each for node in self.picks for each in node.inputs[1:] if self.step.data.get(each)]
+        labels = self.step.data_among(each for node in self.picks for each in node.inputs[1:])
 
         def rank(joint: Node) -> tuple[bool, bool, int]:
             is_encoded = not self.step.encoded.isdisjoint(self.step.data[joint])
@@ -102,20 +96,14 @@ class Piece:
         whole = min(self.first.size, distinct_size(self._main_joint))
         return max(shared, key=lambda node: (node.size >= whole, node.order))
 
-    @property
-    def is_encoded(self) -> bool:
-        """Whether it scores the encoder's input itself, and not a summary or other data."""
-        return self.batch in self.step.encoded
-
     @cached_property
     def _uses(self) -> list[Node]:
+        """The joints that are forms of the batch."""
         own = set(forms_of(self.batch, self.step))
-        return [
-            joint
-            for joint in self.joints
-            if not own.isdisjoint(forms_of(joint, self.step))
-            and (joint is self._main_joint or self.batch in forms_of(joint, self.step) or self._is_mask(joint))
-        ]
+        forms = {joint: forms_of(joint, self.step) for joint in self.joints}
+        related = [joint for joint in self.joints if not own.isdisjoint(forms[joint])]
+        of_the_batch = {self._main_joint, *(joint for joint in related if self.batch in forms[joint])}
+        return [joint for joint in related if joint in of_the_batch or self._is_mask(joint)]
 
     @property
     def scores_a_mask(self) -> bool:
@@ -148,7 +136,7 @@ class Piece:
     def identity(self) -> Node:
         """The same node for `x` and `1 - x`, and another for `x[:, :5]`."""
         x = self._main_joint
-        while len(earlier := [each for each in x.operands if self.step.data.get(each)]) == 1:
+        while len(earlier := self.step.data_among(x.operands)) == 1:
             if not (x.is_entrywise or x.is_reshape or (x.kind is Kind.MOVE and x.size >= earlier[0].size)):
                 break
             x = earlier[0]
@@ -191,7 +179,7 @@ def modelled(pieces: list[Piece]) -> list[Piece]:
     if not pieces:
         return []
     step = pieces[0].step
-    direct = [piece for piece in pieces if piece.is_encoded and not piece.scores_a_mask]
+    direct = [piece for piece in pieces if piece.batch in step.encoded and not piece.scores_a_mask]
     from_encoded = [piece for piece in pieces if not step.encoded.isdisjoint(step.data[piece.x])]
     largest = max(piece.batch.size for piece in pieces)
     if direct and max(piece.batch.size for piece in direct) * 4 < largest and not set(direct) >= set(from_encoded):

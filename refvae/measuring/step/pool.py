@@ -31,12 +31,12 @@ class LogWeights:
         self.probes = step.rng.normal(size=(4, self.node.size)) * [[1], [1.5], [0.5], [2]]
         self.size, self.stride = self._members()
         self.values, self.gradients = zip(*map(self.at, self.probes), strict=True)
-        self.sign, self.factor, self.is_surrogate = self._form()
+        self.sign, self.constant, self.is_surrogate = self._form()
 
     def at(self, entries: Array, widen: bool = True) -> tuple[float, Array]:
         """The value and the code's own gradient, at these entries."""
         point = {copy: entries.reshape(copy.shape) for copy in self.copies}
-        flow = Flow.TRUE if self.step.is_evaluation else Flow.UNHOOKED
+        flow = self.step.unhooked
         value, gradient = self.step.replay.evaluate(self.wrapper.tops, point, self.copies, flow=flow, widen=widen)
         trains = [copy.trains or self.step.is_evaluation for copy in self.copies]
         return value, gradient.reshape(len(self.copies), -1)[trains].sum(0)
@@ -79,7 +79,7 @@ class LogWeights:
         slack = 1e-6 * np.abs(self.wrapper.slope).mean() * self.node.size
         proof = []
         for entries in (batch, self.probes[3]):
-            expected = self.rebuilt(entries, self.sign, self.is_surrogate)[0] + self.factor
+            expected = self.rebuilt(entries, self.sign, self.is_surrogate)[0] + self.constant
             own_slack = slack * (1 + np.abs(entries).mean())
             proof.append(Comparison.of("the bound", self.at(entries)[0], expected, own_slack, entries is not batch))
         return tuple(proof)
@@ -101,10 +101,8 @@ def _is_over_rows(log_weights: LogWeights, sampler: Sampler) -> bool:
 def measure_pool(log_weights: LogWeights, posterior: Posterior) -> Pool:
     node = log_weights.node
     wrapper = log_weights.wrapper
-    if not log_weights.is_surrogate and not log_weights.has_the_bounds_gradient:
-        raise Unmeasurable("not-a-bound")
     scored = [each for each in posterior.scored if any(wrapper in term.wrappers for term in each.piece.terms)]
-    if not scored:
+    if not scored or not (log_weights.is_surrogate or log_weights.has_the_bounds_gradient):
         raise Unmeasurable("not-a-bound")
     first = min(scored, key=lambda each: each.likelihood.scale is not None)
     slope = float(wrapper.slope[wrapper.slope != 0].mean())
@@ -125,7 +123,7 @@ def measure_pool(log_weights: LogWeights, posterior: Posterior) -> Pool:
         is_of_losses=temperature < 0,
         temperature=abs(temperature),
         entries=sum(each.likelihood.entries / each.classes for each in scored) / node.size,
-        constant=log_weights.factor,
+        constant=log_weights.constant,
         underflows_at=underflows_at,
         is_underflow_typical=underflows_at == typical,
         place=next(iter(wrapper.tops)).place,

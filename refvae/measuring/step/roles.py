@@ -33,7 +33,7 @@ def connected(seeds: Iterable[Term], candidates: Iterable[Term], step: Step) -> 
 
 def roles_of(terms: Sequence[Term], step: Step) -> Roles:
     reads = {term: step.reads[term.node] for term in terms if term.weight.any()}
-    entangled = [term for term in reads if reads[term].scored and step.reads_heads(term.node)]
+    entangled = [term for term in reads if step.is_mixed(term.node)]
     scoring = [term for term in reads if reads[term].scored and term not in entangled]
     if any(not reads[term].latents for term in scoring):  # then one that reads z itself is a prior with a label
         scoring = [term for term in scoring if not reads[term].latents]
@@ -48,48 +48,40 @@ def roles_of(terms: Sequence[Term], step: Step) -> Roles:
     return Roles(scoring, latent, entangled, [term for term in others if term not in latent])
 
 
-def site(term: Term) -> object:
-    """Where the term is summed. The turns of a loop have the same site."""
-    return (term.statement or term.node).place
-
-
 class Group(NamedTuple):
     """Latents whose KL is measured in one go, and the terms that may be that KL."""
 
     latents: list[Latent]
     terms: list[Term]
+    nodes: set[Node]  # the latents, their noise and their heads
 
 
 def groups_of(latents: list[Latent], terms: list[Term], step: Step) -> list[Group]:
     """Latents go together if a term reads both, or if their terms are written in the same places."""
-    groups: list[tuple[set[Node], Group]] = []
+    of_prior = [term for term in terms if not step.reads_heads(term.node) and not step.reads[term.node].latents]
+    groups: list[Group] = []
     for latent in latents:
         own = {latent.z, *latent.noise, *learned_inputs([latent.z], step.zs - {latent.z})}
         reading = [term for term in terms if own & {*step.outputs([term.node]), *step.reads[term.node].noise}]
-        of_prior = [term for term in terms if not step.reads_heads(term.node) and not step.reads[term.node].latents]
         reading += [term for term in of_prior if term.statement in {each.statement for each in reading} - {None}]
         members = {*reading, *connected(reading, of_prior, step)}
-        sites = {term.node.place for term in members}
-        joined = [
-            each
-            for each in groups
-            if own & each[0] or members & set(each[1].terms) or sites == {term.node.place for term in each[1].terms}
-        ]
-        groups = [each for each in groups if not any(each is other for other in joined)]
-        members.update(term for _, group in joined for term in group.terms)
-        together = [*(each for _, group in joined for each in group.latents), latent]
-        groups.append(
-            (own.union(*(each for each, _ in joined)), Group(together, [term for term in terms if term in members]))
-        )
-    return [group for _, group in groups]
+        places = {term.node.place for term in members}
+        alike = [group for group in groups if places == {term.node.place for term in group.terms}]
+        joined = [group for group in groups if own & group.nodes or members & set(group.terms) or group in alike]
+        groups = [group for group in groups if group not in joined]
+        members.update(*(group.terms for group in joined))
+        own.update(*(group.nodes for group in joined))
+        together = [*(each for group in joined for each in group.latents), latent]
+        groups.append(Group(together, [term for term in terms if term in members], own))
+    return groups
 
 
 def selections(terms: list[Term]) -> Iterator[list[Term]]:
     """The terms without one or two sums' worth, or without one term, since those might be further terms of the loss."""
-    sites = list(dict.fromkeys(map(site, terms)))
+    sites = list(dict.fromkeys(term.site for term in terms))
     if len(sites) <= MOST_LEFT_OUT_IN_TURN:
         for left_out in [*combinations(sites, 1), *combinations(sites, 2)]:
-            if kept := [term for term in terms if site(term) not in left_out]:
+            if kept := [term for term in terms if term.site not in left_out]:
                 yield kept
     places = list(dict.fromkeys(term.node.place for term in terms))
     if 1 < len(places) <= MOST_LEFT_OUT_IN_TURN:

@@ -25,9 +25,8 @@ def _may_mix_on_purpose(node: Node, moving: set[Node]) -> bool:
     """As a graph's edges do, or a product of two activations; a layer has to have weights of its own."""
     if node.kind is Kind.LAYER:
         has_weights = any(each.kind in (Kind.PARAMETER, Kind.CONSTANT) for each in history(*set(node.inputs) - moving))
-        return (
-            not has_weights and "norm" not in node.name and len(node.inputs) > 1 and len(set(node.inputs) & moving) == 1
-        )
+        has_one_moving_input = len(node.inputs) > 1 and len(set(node.inputs) & moving) == 1
+        return has_one_moving_input and not has_weights and "norm" not in node.name
     if node.kind is Kind.PICK:
         return node.size != node.inputs[0].size and node.inputs[0] in moving and node.inputs[0].live
     return node.axes is None and node.kind not in (Kind.MOVE, *DRAWS)

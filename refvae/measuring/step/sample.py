@@ -6,6 +6,7 @@ import numpy as np
 
 from refvae.judging.links import LINK_POINTS, LINKS, link_of
 from refvae.judging.measurements import Comparison, Edge, Gradient, Noise, Proof, Sample
+from refvae.judging.proofs import holds
 from refvae.layout import Array
 from refvae.measuring.gaps import Unmeasurable
 from refvae.measuring.noise import law_of, measure_noise
@@ -14,18 +15,8 @@ from refvae.measuring.step.gradients import is_trained
 from refvae.measuring.step.latents import Latent, has_learned_scale
 from refvae.measuring.step.sampler import Sampler
 from refvae.measuring.step.step import Step, layer_name
-from refvae.recording.graph import (
-    DRAWS,
-    Kind,
-    Node,
-    following,
-    history,
-    in_order,
-    overrides_gradient,
-    since_layers,
-    walk,
-)
-from refvae.recording.replay import Flow, Point, flat
+from refvae.recording.graph import Kind, Node, following, history, in_order, overrides_gradient, since_layers, walk
+from refvae.recording.replay import Flow, flat
 from refvae.support.place import Place
 
 VALUES_DRAWN = 20_000  # to find the law of noise that is computed from other draws
@@ -60,26 +51,18 @@ def _proof(sampler: Sampler, entries: Array) -> Proof:
     return tuple(proof)
 
 
-def _drawn_again(node: Node, step: Step) -> Array:
-    """Values (times, entries) of noise that is computed from draws, such as `erfinv(2 * u - 1)`."""
-    draws = [each for each in since_layers([node]) if each.kind in (Kind.NORMAL, Kind.UNIFORM)]
-
-    def again() -> Point:
-        return {
-            each: (step.rng.normal if each.kind is Kind.NORMAL else step.rng.random)(size=each.shape) for each in draws
-        }
-
-    return np.array([step.replay.value(node, again()).ravel() for _ in range(min(VALUES_DRAWN // node.size + 1, 200))])
-
-
 def _law(node: Node, step: Step) -> Noise:
+    """Noise that is computed from draws, such as `erfinv(2 * u - 1)`, is drawn again many times."""
     if node.kind is Kind.NORMAL:
         return Noise()
     values = step.replay.recorded(node)
-    if not any(each.kind in DRAWS for each in since_layers([node])):
-        rows = values.reshape(1, -1, values.shape[-1])
-        return measure_noise(rows)._replace(values_seen=values.size)
-    drawn = _drawn_again(node, step)
+    draws = [each for each in since_layers([node]) if each.kind in (Kind.NORMAL, Kind.UNIFORM)]
+    if not draws:
+        return measure_noise(values.reshape(1, -1, values.shape[-1]))._replace(values_seen=values.size)
+    laws = {draw: step.rng.normal if draw.kind is Kind.NORMAL else step.rng.uniform for draw in draws}
+    times = min(VALUES_DRAWN // node.size + 1, 200)
+    points = ({draw: law(size=draw.shape) for draw, law in laws.items()} for _ in range(times))
+    drawn = np.array([step.replay.value(node, at).ravel() for at in points])
     _, distinct = np.unique(drawn[0], return_index=True)
     drawn = drawn[:, distinct].ravel()[:VALUES_DRAWN]
     # A loop that redraws until it is content was recorded with too few turns, so a few values escape it here.
@@ -140,10 +123,8 @@ def _ranges(sampler: Sampler) -> tuple[tuple[float, float], float]:
     for index in range(len(sampler.zs)):
         own = (sampler.owner == index) & is_noisy
         own_means = np.array(means)[:, own]
-        lowest, highest = (
-            np.fmin.reduce(own_means, None, initial=np.inf),
-            np.fmax.reduce(own_means, None, initial=-np.inf),
-        )
+        lowest = np.fmin.reduce(own_means, None, initial=np.inf)
+        highest = np.fmax.reduce(own_means, None, initial=-np.inf)
         is_known = own.any() and np.isfinite(own_means[2:6]).any(1).all()
         least = np.fmin.reduce(np.array(sigmas)[:, own], None, initial=np.inf)
         ranges.append((lowest + 0, highest + 0, least) if is_known else (-np.inf, np.inf, 0.0))
@@ -220,7 +201,7 @@ def measure_sample(sampler: Sampler, outputs: list[Node], flow: Flow) -> Sample:
         raise Unmeasurable("not-gaussian", place=sampler.zs[0].place)
     entries = _noise_entries(sampler)
     proof = _proof(sampler, entries)
-    if any(comparison.miss > 1 for comparison in proof):
+    if not holds(proof):
         raise Unmeasurable("not-gaussian", place=sampler.zs[0].place)
     decoded = set(history(*outputs))
     is_passed_over = decoded.isdisjoint(sampler.step.zs) and not decoded.isdisjoint(sampler.heads)

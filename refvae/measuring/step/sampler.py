@@ -47,10 +47,6 @@ class Sampler:
         _, sigma = self.moments(at)
         return np.abs(sigma)
 
-    def slopes(self, at: Point, eps: float, of: list[Node]) -> Array:
-        """The derivative of Σ z in each entry of the nodes `of`."""
-        return self.replay.gradient(dict.fromkeys(self.zs, 1.0), at | self.noise(eps), of)
-
     def two_point_rule(self) -> list[tuple[float, Point]]:
         """Weights and noise with mean 0 and variance 1: the exact average of anything quadratic in each entry of ε."""
         signs = np.sign(self.random_noise())
@@ -63,26 +59,22 @@ class Sampler:
         return self.step.fresh(self.heads, 0.2, 0.9)
 
     @cached_property
+    def _pulled(self) -> Array:
+        """Gradients of z (2 values of ε, 2 signs, entries of the heads), since a head may be clamped on one side."""
+        sides = [self.ordinary, self.step.fresh(self.heads, -0.9, -0.2)]
+        weights = {z: self.step.rng.uniform(1, 2, z.shape) for z in self.zs}  # in a plain sum, ε and −ε would cancel
+        pulled = [[self.replay.gradient(weights, at | self.noise(eps), self.heads) for at in sides] for eps in (0, 1)]
+        return np.nan_to_num(np.array(pulled))
+
+    @cached_property
     def sets_mean(self) -> Array:
         """For each entry of the heads, whether μ depends on it."""
-        return np.asarray(np.logical_or.reduce([self._pulled(at, 0.0) != 0 for at in self._both_sides]))
+        return np.asarray(self._pulled[0].any(0))
 
     @cached_property
     def sets_sigma(self) -> Array:
-        changes = [self._pulled(at, 1.0) - self._pulled(at, 0.0) for at in self._both_sides]
-        return np.asarray(np.logical_or.reduce(np.abs(changes) > 1e-12))
-
-    @cached_property
-    def _both_sides(self) -> list[Point]:
-        """A head may be clamped on one side of 0."""
-        return [self.ordinary, self.step.fresh(self.heads, -0.9, -0.2)]
-
-    @cached_property
-    def _upstreams(self) -> Point:
-        return {z: self.step.rng.uniform(1, 2, z.shape) for z in self.zs}  # in a plain sum, ε and −ε would cancel
-
-    def _pulled(self, at: Point, eps: float) -> Array:
-        return np.nan_to_num(self.replay.gradient(self._upstreams, at | self.noise(eps), self.heads))
+        """And whether σ does."""
+        return np.asarray((np.abs(self._pulled[1] - self._pulled[0]) > 1e-12).any(0))
 
     @cached_property
     def scale_heads(self) -> list[Node]:

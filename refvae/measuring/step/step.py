@@ -19,7 +19,7 @@ from refvae.recording.graph import (
     learned_inputs,
     since_layers,
 )
-from refvae.recording.replay import Point, Replay
+from refvae.recording.replay import Flow, Point, Replay
 
 
 class Reads(NamedTuple):
@@ -41,7 +41,13 @@ def distinct_size(node: Node) -> int:
     return size
 
 
+def has_half_precision(nodes: Iterable[Node]) -> bool:
+    return any(node.live and node.dtype in ("float16", "bfloat16") for node in since_layers(nodes))
+
+
 class Step:
+    """The *heads* are the encoder's outputs that the latents are made of; a *decoder* is a layer after a latent."""
+
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self.replay = Replay(recording.framework)
@@ -57,10 +63,8 @@ class Step:
         self.heads = set(learned_inputs(self.zs))  # the layers' outputs and parameters that the latents are made of
         self.after_latents = following([*self.zs, *self.other_latents], self.nodes)
         self._decoders = self.after_latents.intersection(self.layers) or set(self.layers)
-
-    @property
-    def is_evaluation(self) -> bool:
-        return not self.loss.trains
+        self.is_evaluation = not self.loss.trains
+        self.unhooked = Flow.TRUE if self.is_evaluation else Flow.UNHOOKED  # an evaluation has no gradient of its own
 
     @cached_property
     def encoded(self) -> set[Node]:
@@ -106,32 +110,39 @@ class Step:
 
     def joined(self, node: Node, inputs: list[Reads]) -> Reads:
         """What a node reads, given what its inputs do."""
-        reads = Reads(
-            learned=frozenset().union(*(reads.learned for reads in inputs)),
-            latents=frozenset().union(*(reads.latents for reads in inputs)),
-            noise=frozenset().union(*(reads.noise for reads in inputs)),
-            data=frozenset().union(self.data.get(node, ()), *(reads.data for reads in inputs)),
-            scored=max(reads.scored for reads in inputs),
-        )
+        *sets, sizes_scored = zip(*inputs, Reads(data=self.data.get(node, frozenset())), strict=True)
+        learned, latents, noise, data = (frozenset().union(*each) for each in sets)
+        reads = Reads(learned, latents, noise, data, max(sizes_scored))
         if reads.noise or not self.heads.isdisjoint(reads.learned):
             return reads
-        data = [each for each in node.inputs if self.data.get(each)]
+        compared = self.data_among(node.inputs)
         if not reads.learned & self._decoders:  # a decoder without weights scores what the encoder was given
-            data = [each for each in data if reads.latents and self.data[each] & self.encoded and each.floating]
-        sizes = [1 if each.dtype == "bool" else distinct_size(each) for each in data]  # a mask hardly counts
+            compared = [each for each in compared if latents and self.data[each] & self.encoded and each.floating]
+        sizes = [1 if each.dtype == "bool" else distinct_size(each) for each in compared]  # a mask hardly counts
         return reads._replace(scored=max([reads.scored, *sizes]))
+
+    def data_among(self, nodes: Iterable[Node]) -> list[Node]:
+        """Those that are made from data, and from nothing learned."""
+        return [node for node in nodes if self.data.get(node)]
 
     def varies(self, node: Node) -> bool:
         """Whether it changes with the parameters or with the latents' noise."""
         return node.live or bool(self.reads[node].noise)
 
+    def varying_inputs(self, node: Node) -> list[Node]:
+        return [each for each in node.inputs if self.varies(each)]
+
     def reads_heads(self, node: Node) -> bool:
         """Whether it reads the heads or the noise directly, as a KL or log q does."""
         return bool(self.reads[node].noise or self.reads[node].learned & self.heads)
 
-    def decoded(self, node: Node) -> frozenset[Node]:
-        """The outputs that it reads of networks that were given a latent; of any network, if none was."""
-        return (self.reads[node].learned - self.heads) & self._decoders
+    def is_mixed(self, node: Node) -> bool:
+        """Whether it holds both a likelihood and a KL."""
+        return bool(self.reads[node].scored) and self.reads_heads(node)
+
+    def reads_a_decoder(self, node: Node) -> bool:
+        """Whether it reads the output of a network that was given a latent; of any network, if none was."""
+        return not self._decoders.isdisjoint(self.reads[node].learned - self.heads)
 
     def outputs(self, nodes: Iterable[Node]) -> list[Node]:
         """The layers' outputs, parameters and latents that these nodes read."""

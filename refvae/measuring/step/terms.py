@@ -31,6 +31,11 @@ class Term:
     written: tuple[float, ...] = ()  # the plain numbers that multiply it
     is_masked: bool = False
 
+    @property
+    def site(self) -> Place | None:
+        """Where it is summed. The turns of a loop have the same site."""
+        return (self.statement or self.node).place
+
 
 def weights_of(terms: Iterable[Term]) -> Point:
     weights: Point = {}
@@ -80,15 +85,11 @@ class WeightedSum:
         follows_a_total = is_linear and not self._totals.isdisjoint(node.inputs)
         if node.kind is Kind.SUM or follows_a_total:
             self._totals.add(node)
-        if not self._pooled.isdisjoint(node.inputs) or (self._is_mixed(node) and not is_linear):
+        if not self._pooled.isdisjoint(node.inputs) or (self.step.is_mixed(node) and not is_linear):
             self._pooled.add(node)
 
     def _varying(self, node: Node) -> list[Node]:
-        return list(dict.fromkeys(filter(self.step.varies, node.inputs)))
-
-    def _is_mixed(self, node: Node) -> bool:
-        """Whether it holds both a likelihood and a KL."""
-        return bool(self.step.reads[node].scored) and self.step.reads_heads(node)
+        return list(dict.fromkeys(self.step.varying_inputs(node)))
 
     def _is_linear(self, node: Node) -> bool:
         """Whether it is only a weighted sum of its varying inputs."""
@@ -104,7 +105,7 @@ class WeightedSum:
         if node.kind is Kind.ADD:
             return node.is_entrywise and len(self._cases_in(node)) < 2
         is_selection = node.kind is Kind.PRODUCT and len(node.inputs) == 3  # where(mask, a, b)
-        is_scaled = node.kind is Kind.PRODUCT and sum(map(self.step.varies, node.inputs)) == 1
+        is_scaled = node.kind is Kind.PRODUCT and len(self.step.varying_inputs(node)) == 1
         is_first_only = node.kind in (Kind.QUOTIENT, Kind.PICK) and varying == [node.inputs[0]]
         is_first_only &= node.inputs.count(node.inputs[0]) == 1
         return (is_selection or is_scaled or is_first_only) and self._is_weighted(node, varying)
@@ -119,11 +120,12 @@ class WeightedSum:
     def _is_weighted(self, node: Node, varying: list[Node]) -> bool:
         """Whether data among its other inputs is a weight or a mask, as in `error * mask`, and not `x * log_p`."""
         step = self.step
-        data = [each for each in node.inputs if step.data.get(each)]
+        data = step.data_among(node.inputs)
         if not data:
             return True
+        is_encoded = any(step.data[each] & step.encoded for each in data)
         if len(varying) > 1:  # `where(x == 0, a, b)` is one density
-            return not any(step.data[each] & step.encoded for each in data)
+            return not is_encoded
         (operand,) = varying
         reads = step.reads[operand]
         if step.reads_heads(operand) or not step.reads[node].scored:
@@ -131,7 +133,7 @@ class WeightedSum:
         is_mask = all(each.dtype == "bool" for each in data)
         is_prior = bool(reads.latents) and all(distinct_size(each) < operand.size for each in data)
         is_of_whole_rows = operand in self._totals and operand.size == 1
-        is_other_data = bool(reads.data & step.encoded) and not any(step.data[each] & step.encoded for each in data)
+        is_other_data = bool(reads.data & step.encoded) and not is_encoded
         is_scored_already = is_other_data or reads.scored >= min(map(distinct_size, data))
         return is_mask or is_prior or is_of_whole_rows or is_scored_already
 
@@ -139,14 +141,13 @@ class WeightedSum:
         """Let the term's node wait for its turn. Ways to it that differ only in their weights become one."""
         waiting = self._waiting.setdefault(term.node, {})
         key = (term.statement and term.statement.place, term.wrappers, term.factors)  # a loop's turns are one
-        waiting[key] = (
-            replace(term, weight=linear.compact(term.weight + waiting[key].weight)) if key in waiting else term
-        )
+        earlier = waiting.get(key)
+        waiting[key] = replace(term, weight=linear.compact(term.weight + earlier.weight)) if earlier else term
 
     def _split(self, term: Term) -> None:
         node = term.node
         is_used_only_here = self.chain.issuperset(self._readers[node])
-        if self._is_linear(node) and (node in self._totals or self._is_mixed(node) or is_used_only_here):
+        if self._is_linear(node) and (node in self._totals or self.step.is_mixed(node) or is_used_only_here):
             self.chain.add(node)
             self._split_linear(term)
         elif self._unwrap(term):
@@ -183,7 +184,7 @@ class WeightedSum:
                 else:
                     self._add_constant(term, weighted_sum(weight, replay.recorded(operand)))
         else:
-            self._split_entrywise(term, self._varying(node))
+            self._split_entrywise(term)
 
     def _add_constant(self, term: Term, amount: float) -> None:
         if amount and term.factors:
@@ -192,16 +193,15 @@ class WeightedSum:
         elif amount:
             self.constants[term.node] = self.constants.get(term.node, 0.0) + amount
 
-    def _split_entrywise(self, term: Term, varying: list[Node]) -> None:
+    def _split_entrywise(self, term: Term) -> None:
         node = term.node
-        slopes, offset = linear.through_entrywise(node, varying, self.step.replay)
+        slopes, offset = linear.through_entrywise(node, self._varying(node), self.step.replay)
         offsets = np.where(term.weight != 0, term.weight * offset, 0)
         self._add_constant(term, linear.total_of(offsets, node))
         for operand, slope in slopes.items():
             inner = replace(term, node=operand, is_masked=term.is_masked or (slope.size > 1 and not slope.all()))
-            is_number = node.kind is Kind.PRODUCT and all(
-                each is operand or distinct_size(each) == 1 for each in node.inputs
-            )
+            other_sizes = {distinct_size(each) for each in node.inputs if each is not operand}
+            is_number = node.kind is Kind.PRODUCT and other_sizes <= {1}
             if is_number and slope == 0 and not self.step.reads[operand].scored:
                 inner = self._wrapped(term, Wrapper(operand, is_zero=True), np.copysign(1, slope))
             else:
@@ -239,11 +239,12 @@ class WeightedSum:
             return False
         (inner,) = inners
         found = measure_hinge(term.node, inner, self.step)
-        if found:
-            slope, hinge = found
-            self.chain.update(node for node in since_layers([term.node], [inner]) if node is not inner)
-            self._hand(self._wrapped(term, Wrapper(inner, hinge=hinge), slope))
-        return found is not None
+        if found is None:
+            return False
+        slope, hinge = found
+        self.chain.update(node for node in since_layers([term.node], [inner]) if node is not inner)
+        self._hand(self._wrapped(term, Wrapper(inner, hinge=hinge), slope))
+        return True
 
     def _enter_product(self, term: Term) -> bool:
         """A total times a number that is computed and detached, or one that is learned, such as a variance."""
@@ -274,7 +275,7 @@ class WeightedSum:
 
     def _wait_for_pool(self, term: Term) -> bool:
         """`top + (w - top).exp().mean(0).log()` is two terms of one pool, so it is entered when `w` has its turn."""
-        ends = only_input_of(term.node, lambda node: self._is_mixed(node) and node not in self._pooled, self.step)
+        ends = only_input_of(term.node, lambda node: self.step.is_mixed(node) and node not in self._pooled, self.step)
         inners = sorted(common_origin(ends, self.step) if ends else [], key=lambda node: not node.trains)
         if not inners or any(node.shape != inners[0].shape for node in inners) or term.factors:
             return False
@@ -320,11 +321,8 @@ class WeightedSum:
 
         It gives the nodes to start from, with their weights, and a point that silences every other term.
         """
-        starts: Point = {}
-        for term in terms:
-            starts |= (
-                {term.wrappers[-1].inner: term.wrappers[-1].slope} if term.wrappers else {self.step.loss: np.ones(())}
-            )
+        innermost = [term.wrappers[-1] if term.wrappers else None for term in terms]
+        starts = dict((each.inner, each.slope) if each else (self.step.loss, np.ones(())) for each in innermost)
         needed = self._after(terms).union(since_layers(term.node for term in terms))
         sums = [node for node in needed.intersection(since_layers(starts), self.chain) if self._is_linear(node)]
         return starts, filled({each for node in sums for each in self._varying(node)} - needed, 0)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 
@@ -13,9 +14,9 @@ from refvae.measuring.gaps import Unmeasurable
 from refvae.measuring.step.likelihood import Scored
 from refvae.measuring.step.pieces import forms_of
 from refvae.measuring.step.sampler import Sampler
-from refvae.measuring.step.step import distinct_size
+from refvae.measuring.step.step import distinct_size, has_half_precision
 from refvae.measuring.step.terms import Term, WeightedSum, weights_of
-from refvae.recording.graph import Node, since_layers
+from refvae.recording.graph import Node
 from refvae.recording.replay import weighted_sum
 
 
@@ -36,16 +37,12 @@ def _by_rows(weights: Array, axes: tuple[int, ...]) -> tuple[Array, Array] | Non
     return (means, counts) if is_even else None
 
 
-def _row_by_row(kl: Array, likelihood: Array) -> tuple[float, float, bool]:
+def _row_by_row(kl: Array, likelihood: Array) -> tuple[float, float, bool] | None:
     """Typical weights of both, where rows have weights of their own; and whether each row is divided by its length."""
-    of_kl, of_likelihood = ([(), (0,), (1,), (0, 1)][: 2 * min(each.ndim, 2)] for each in (kl, likelihood))
-    pairs = [
-        (a, b)
-        for a in of_kl[1:]
-        for b in of_likelihood[1:]
-        if math.prod(kl.shape[i] for i in a) == math.prod(likelihood.shape[i] for i in b)
-    ]
-    for kl_axes, likelihood_axes in pairs:
+    row_axes = ([axes for axes in ((0,), (1,), (0, 1)) if max(axes) < each.ndim] for each in (kl, likelihood))
+    for kl_axes, likelihood_axes in product(*row_axes):
+        if math.prod(kl.shape[i] for i in kl_axes) != math.prod(likelihood.shape[i] for i in likelihood_axes):
+            continue
         first, second = _by_rows(kl, kl_axes), _by_rows(likelihood, likelihood_axes)
         if first is None or second is None:
             continue
@@ -54,7 +51,7 @@ def _row_by_row(kl: Array, likelihood: Array) -> tuple[float, float, bool]:
         ratios = kl_rows[both] / likelihood_rows[both]
         if common(ratios) or common(ratios / counts[both]):
             return float(kl_rows[both].mean()), float(kl_rows[both].mean() / ratios.mean()), not common(ratios)
-    raise Unmeasurable("uneven-weights")
+    return None
 
 
 @dataclass(frozen=True)
@@ -148,11 +145,10 @@ class Posterior:
             weights = common(kl), common(scored.weight), False
             if kl.any() and None in weights:
                 shaped = self.kl_weight[self.sampler.owner == self.indices[0]].reshape(self.z.shape)
-                try:
-                    weights = _row_by_row(shaped, np.broadcast_to(scored.weight, scored.piece.first.shape))
-                except Unmeasurable:
-                    if not (scored.likelihood.scale and weights[0]):  # each entry of a squared error may have its own
-                        raise
+                by_rows = _row_by_row(shaped, np.broadcast_to(scored.weight, scored.piece.first.shape))
+                if not (by_rows or (scored.likelihood.scale and weights[0])):  # a squared error's entries may differ
+                    raise Unmeasurable("uneven-weights")
+                weights = by_rows or weights
             written = list(self.kl_terms[0].written if self.kl_terms else ())
             written += [1 / each for each in scored.piece.terms[0].written]
             yield Weighing(
@@ -189,6 +185,5 @@ def sum_at_the_batch(loss: WeightedSum) -> Comparison:
     constants = list(loss.constants.values())
     rebuilt = sum(constants) + sum(map(weighted_sum, weights, values))
     size = sum(map(abs, constants)) + sum(map(weighted_sum, map(np.abs, weights), map(np.abs, values)))
-    is_half = any(node.dtype in ("float16", "bfloat16") for node in since_layers([step.loss]) if node.live)
-    slack = (3e-2 if is_half else 1e-4) * size
+    slack = (3e-2 if has_half_precision([step.loss]) else 1e-4) * size
     return Comparison.of("the loss", step.replay.recorded(step.loss).item(), rebuilt, slack, is_fresh=False)

@@ -40,16 +40,11 @@ def only_input_of(top: Node, is_inner: Callable[[Node], bool], step: Step) -> li
 
 def common_origin(nodes: list[Node], step: Step) -> list[Node]:
     """The last node that they are all copies of, as `w` is for `w.detach()` and `w - log_k`; or else themselves."""
-    lines = []
-    for node in nodes:
-        line = [node]
-        while (
-            len(earlier := [each for each in line[-1].inputs if step.varies(each)]) == 1
-            and earlier[0].size == node.size
-        ):
-            line += earlier
-        lines.append(set(line))
-    return in_order(set.intersection(*lines))[-1:] or nodes
+    lines = [[node] for node in nodes]
+    for line in lines:
+        while [each.size for each in step.varying_inputs(line[-1])] == [line[0].size]:
+            line += step.varying_inputs(line[-1])
+    return in_order(set.intersection(*map(set, lines)))[-1:] or nodes
 
 
 def measure_hinge(top: Node, inner: Node, step: Step) -> tuple[float, Hinge] | None:
@@ -90,9 +85,6 @@ def measure_hinge(top: Node, inner: Node, step: Step) -> tuple[float, Hinge] | N
 
 def without_offsets(node: Node, step: Step) -> Node:
     """`kl` for `kl - floor`, so that the floor of `relu(kl - floor)` is found in the KL's own units."""
-    while node.kind is Kind.ADD and len(node.inputs) <= 2:
-        varying = [each for each in node.inputs if step.varies(each)]
-        if len(varying) != 1 or varying[0].shape != node.shape:
-            break
-        node = varying[0]
-    return node
+    is_offset = node.kind is Kind.ADD and len(node.inputs) <= 2
+    varying = step.varying_inputs(node)
+    return without_offsets(varying[0], step) if is_offset and [each.shape for each in varying] == [node.shape] else node
