@@ -9,14 +9,14 @@ import numpy as np
 from refvae.errors import InputError
 from refvae.judging.catalogue import UNLISTED
 from refvae.judging.judge import judge
-from refvae.judging.measurements import Declared, Measurements, Sizes
+from refvae.judging.measurements import Declared, Gap, Measurements, Sizes
 from refvae.judging.port import expectations
 from refvae.judging.report import VaeReport, cannot_tell, write_report
 from refvae.judging.sample import judge_noise
 from refvae.judging.statements import Convention, Doubt, Fault, Statement, Summary
 from refvae.judging.update import judge_update
 from refvae.layout import Array, Arrays, Seed
-from refvae.measuring.gaps import Unmeasurable
+from refvae.measuring.gaps import attempt
 from refvae.measuring.noise import measure_noise
 from refvae.measuring.port.arrays import measure_arrays, recorded_model
 from refvae.measuring.port.candidate import Adapted, Candidate
@@ -36,6 +36,7 @@ from refvae.support.arrays import Unusable, as_numbers
 from refvae.support.inputs import choose, generator, kl_weight, require_entries
 
 Expect = Mapping[str, Any] | str | None
+SHAPE_ERRORS = (ValueError, RuntimeError, TypeError, AssertionError)  # of NumPy, PyTorch, JAX and the code's own checks
 ENOUGH_DRAWS = 1000  # for `verify_noise` to pass
 
 
@@ -46,10 +47,8 @@ def _declared(model: Model, estimator: str, beta: float, expect: Expect, strict:
 
 @np.errstate(all="ignore")
 def _judged(measure: Callable[[], Iterable[Measurements]], declared: Declared) -> VaeReport:
-    try:
-        return judge(measure(), declared)
-    except Unmeasurable as error:
-        return cannot_tell(error.gap.reason, error.gap.detail)
+    report = attempt(lambda: judge(measure(), declared))
+    return cannot_tell(report.reason, report.detail) if isinstance(report, Gap) else report
 
 
 def verify(
@@ -80,7 +79,8 @@ def verify(
                 lambda: measure_function(candidate, model, shape, estimator, declared.beta, generator(rng)), declared
             )
     except Unusable as complaint:
-        if isinstance(candidate, Adapted):  # it was not written for our cases
+        may_need_its_batch_size = batch_size is None and isinstance(complaint.__cause__, SHAPE_ERRORS)
+        if may_need_its_batch_size or isinstance(candidate, Adapted):  # it was not written for our cases
             return cannot_tell("cannot-call", str(complaint))
         return write_report({"candidate": [Fault(UNLISTED, str(complaint))]})
 

@@ -141,6 +141,8 @@ REASONS = {
     "free-bits": f"the KL has no gradient where it is small, as under free bits. {USE_AUDIT}",
     "unknown-link": f"σ may come from its head in a way that is not known here. {USE_AUDIT}",
     "other-likelihood": f"its gradient is that of a softmax, or some entries have none, as under a mask. {USE_AUDIT}",
+    "only-the-value": "it sends no gradient straight to the heads, as under `stl`, and one value cannot show that it "
+    f"is right. {USE_AUDIT}",
     "no-trace": f"a KL of weight 0 leaves no trace in the gradient. {USE_AUDIT}",
     "fixed-batch": "the KL's weight would be right if one term were divided by a fixed batch size: pass batch_size={}",
     "faint-kl": "the KL is too faint in this step to tell its weight. Record a later step, or one in float64",

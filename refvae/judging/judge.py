@@ -109,6 +109,8 @@ def _is_right(said: dict[str, list[Statement]]) -> bool:
 def _headline(measured: Measurements) -> str:
     if measured.port and measured.port.networks is not None:
         return "the value and every gradient are right"
+    if measured.port:
+        return "the objective is right, as far as this step shows"
     return "the objective is right" + (", apart from further terms that were not checked" if measured.further else "")
 
 
@@ -128,6 +130,9 @@ def judge_reading(measured: Measurements, declared: Declared) -> VaeReport:
     has_open_scale = any(each.scale for each in measured.likelihoods if isinstance(each, Likelihood))
     if _is_right(said) or (measured.port and not (has_open_scale and only(Fault, said["balance"]))):
         said["balance"] += _judge_constants(measured, declared)
+    is_stl = any(isinstance(kl, Kl) and kl.form == "stl" for kl in measured.kls)
+    if is_stl and "value-disagrees" in (doubt.reason for doubt in only(Doubt, said["balance"])):
+        said["kl"].append(Doubt("only-the-value"))
     said["balance"] += _remarks(measured)
     if measured.port:
         for part, statement in judge_port(measured.port):

@@ -11,8 +11,6 @@ from refvae.judging.statements import Convention, Fault, Limit, Note, Number, St
 from refvae.judging.update import judge_update
 
 UNSAID = {"likelihood constant": "kept", "sigma floor": 0.0, "variance floor": 0.0, "free bits": "no"}  # unless named
-
-
 SPECIFIED = {
     "objective": "elbo",
     "reduction": "mean",
@@ -22,6 +20,7 @@ SPECIFIED = {
     "pool": "bound",
     **UNSAID,
 }
+UNSPECIFIED = ("kl", "decoder mean", "precision", "prior", "likelihood", "beta", "kl guard", "targets")
 FORMS = {"pathwise": "sampled", "analytic-kl": "analytic", "iwae": "sampled"}  # of the KL, by estimator
 
 
@@ -30,7 +29,7 @@ def expectations(expect: Mapping[str, Any] | str | None, estimator: str, decoder
     form = {"kl": FORMS.get(estimator, estimator)}
     if expect == "specified":
         return SPECIFIED | form | {"decoder mean": decoder_mean}
-    known = {*SPECIFIED, "kl", "decoder mean", "precision"}
+    known = {*SPECIFIED, *UNSPECIFIED}
     if expect is not None and not (isinstance(expect, Mapping) and expect.keys() <= known):
         raise InputError(f'expect is {expect!r}; it has to be "specified" or a dict with keys from {sorted(known)}')
     return ({} if estimator in ("pathwise", "iwae") else form) | dict(expect or {})

@@ -25,9 +25,9 @@ def is_broken(comparison: Comparison) -> bool:
 
 
 def in_words(comparison: Comparison) -> str:
-    """As in "encoder.mean.bias[2] is 0.31 for 0.3"."""
+    """As in "encoder.mean.bias[2] is 0.31, and should be 0.3"."""
     entry = str(list(comparison.entry)) if comparison.entry else ""
-    return f"{comparison.quantity}{entry} is {comparison.found:.9g} for {comparison.expected:.9g}"
+    return f"{comparison.quantity}{entry} is {comparison.found:.9g}, and should be {comparison.expected:.9g}"
 
 
 def doubt_of(gap: Gap) -> Doubt:

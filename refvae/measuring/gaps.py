@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+from refvae.errors import InputError
 from refvae.judging.measurements import Gap
 from refvae.recording.replay import NotReplayable
 from refvae.support.place import Place
@@ -31,6 +32,8 @@ def attempt(
         return error.gap
     except NotReplayable as error:
         return Gap("not-replayable", str(error).strip().partition("\n")[0])
+    except InputError:
+        raise
     except MemoryError:
         return Gap("out-of-memory")
     except Exception as error:

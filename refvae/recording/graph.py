@@ -153,6 +153,7 @@ class Graph:
     def copy(self, kind: Kind, node: Node, place: Place | None) -> Node:
         """The same array, as a STOP or a CUSTOM node."""
         copy = Node(kind, (node,), node.shape, node.dtype, lambda arrays, widen: arrays[0], place=place, axes=())
+        copy.keeps_order = True
         return self.add(copy, kind) if kind is Kind.STOP else copy
 
 

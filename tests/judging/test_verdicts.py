@@ -37,8 +37,8 @@ def test_a_right_vae_gets_this_report():
 
 @pytest.mark.parametrize(("proof", "words"), [
     ((), "nothing was compared"),
-    ((missing_by(0), missing_by(2), missing_by(1.5)), "value is 2.5 for 2"),
-    ((missing_by(math.nan),), "value is nan for 2"),
+    ((missing_by(0), missing_by(2), missing_by(1.5)), "value is 2.5, and should be 2"),
+    ((missing_by(math.nan),), "value is nan, and should be 2"),
 ])  # fmt: skip
 @pytest.mark.parametrize("part", ["sample", "kl", "likelihood", "balance"])
 def test_no_part_passes_or_fails_unless_its_description_gives_the_codes_numbers(part, proof, words):
@@ -137,11 +137,11 @@ WRONG_KL = {"counterexamples": {"kl": BIASES}}
     ({"habits": {"precision": "float32"}}, "pass", "Not seen: a, b. Conventions: kl = analytic, prior", None),
     ({"networks": Gap("other-networks")}, "networks? other-networks", "", None),
     ({"networks": (missing_by(3),)}, "networks? not-rebuilt", "", None),
-    ({"networks": BIASES}, "networks:", "bias[2] is 9 for 2 bias[3] is 9 for 2 Not seen", None),
+    ({"networks": BIASES}, "networks:", "bias[2] is 9, and should be 2 bias[3] is 9, and should be 2 Not seen", None),
     ({"guard": 1e-7}, "pass", "to log(p + 1e-07)", None),
     ({"accumulates": True}, "update: gradients-accumulate", "", None),
     ({"update": Update("sgd", 3, sign=-1)}, "update: update-sign", "", None),
-    ({"stage": BIASES[1]}, "stages:", "h and G are right, but bias[1] is 9 for 2", "bias"),
+    ({"stage": BIASES[1]}, "stages:", "h and G are right, but bias[1] is 9, and should be 2", "bias"),
     ({"stage": BIASES[1], **WRONG_KL}, "kl:", "The first stage that differs is bias", "bias"),
     ({"has_stages": True, "blocks": ("value", "bias"), "terms": ("kl",), **WRONG_KL}, "kl:", "", "h"),
     ({"has_stages": True, "blocks": ("bias",), **WRONG_KL}, "kl:", "", "G"),

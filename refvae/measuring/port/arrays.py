@@ -163,8 +163,8 @@ def measure_arrays(
         _refuse_what_one_step_cannot_tell(measured, evidence, spelling)
     if isinstance(measured.kls[0], Gap) and measured.kls[0].reason == "no-kl" and abs(spelling.constant) > 1e-3:
         raise Unmeasurable("free-bits")  # a KL that rests on its floor is a constant
-    if spelling.estimator == "stl" and beta != 1:  # only the value vouches for it, and some β fits any value
-        measured = replace(measured, kls=(Gap("only-through-networks"),))
+    if spelling.estimator == "stl" and beta != 1:  # some β fits any value
+        measured = replace(measured, kls=(Gap("only-the-value"),))
     unseen = [*NEVER_SEEN, *["prior-gradient-missing"] * (spelling.estimator != "analytic-kl")]
     unseen += ["kl-detached"] * (spelling.estimator == "stl") + ["the noise's law"] * (case.eps.size < ENOUGH_NOISE)
     likelihood = _seen_in_the_outputs(measured.likelihoods[0], case, edges)

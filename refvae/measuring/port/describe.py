@@ -69,7 +69,7 @@ def sample_of(spelling: Spelling, evidence: Evidence, proof: Proof) -> Sample:
     return Sample(
         proof,
         _noise(spelling, evidence),
-        link=spelling.link if has_scale and not spelling.is_squared else None,
+        link=spelling.link if has_scale and not (spelling.is_squared or "log_var" in heads) else None,
         sigma_floor=float(f"{spelling.sigma_floor or spelling.variance_floor**0.5:.4g}"),
         mean_range=tuple(_range_of(name).tolist()) if "mean" in heads else (-np.inf, np.inf),
         least_sigma=0.0 if is_free else float(LINKS[spelling.link].sigma(least_head)[0] ** power),

@@ -8,7 +8,7 @@ import numpy as np
 
 from refvae.judging.links import LINK_POINTS, LINKS, link_of
 from refvae.judging.measurements import Edge, Gap, Kl, Likelihood, Measurements, Port, Sizes
-from refvae.layout import Arrays
+from refvae.layout import Array, Arrays
 from refvae.measuring.port.cases import Case, Role, without_networks
 from refvae.measuring.port.describe import describe
 from refvae.measuring.port.evidence import VALUE, Evidence, View, is_finite
@@ -83,10 +83,15 @@ class Departure:
     def _is_like_a_penalty(self, name: str) -> bool:
         """Whether the block's gradient is off by a multiple of its weights, as under L2, or of their signs, as L1."""
         ((_, _, expected),) = self.evidence.predicted(self.spelling, View([0], [name]))
-        rest = (self.evidence.observed[0][name] - expected).ravel()
+        observed = self.evidence.observed[0][name].ravel()
         weights = self.evidence.cases[0].params[name].ravel()
-        misses = [rest - each * (each @ rest) / (each @ each) for each in (weights, np.sign(weights))]
-        return len(rest) > 1 and min(map(np.linalg.norm, misses)) < 0.05 * np.linalg.norm(rest)
+
+        def miss(*extra: Array) -> float:
+            """A penalty also spoils the factor that was fitted, so that is fitted again."""
+            columns = np.column_stack([expected.ravel(), *extra])
+            return float(np.linalg.norm(observed - columns @ np.linalg.lstsq(columns, observed)[0]))
+
+        return len(observed) < 3 or min(miss(weights), miss(np.sign(weights))) < 0.05 * miss()
 
     def innocent_reason(self) -> str | None:
         """The id of something that right code does, and that departs in this way."""

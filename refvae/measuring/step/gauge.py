@@ -83,14 +83,16 @@ class Gauge:
 
     def _wiring(self, choices: list[list[Node]]) -> tuple[Array, Array]:
         """For each entry of z, the entry of `inputs` that sets its μ, and the one that sets its σ."""
-        contexts = [self.fresh_context(0.2, 0.9), self.fresh_context(-0.9, -0.2)]  # a head may be clamped on one side
-        bases = [np.where(context == 0, 0.5, context) for context in contexts]  # dropout leaves entries of 0
+        base = self.fresh_context(0.2, 0.9)
+        # A head may be clamped on one side, and dropout leaves entries of 0.
+        other_bases = [self.fresh_context(-0.9, -0.2), np.where(base == 0, 0.5, base)]
         best = None
         for heads in choices:
             moves = flat(np.full(node.size, node in heads) for node in self.inputs)
-            entries = self._entries(bases[0], moves)
-            if entries is not None and (entries == NONE).any() and (more := self._entries(bases[1], moves)) is not None:
-                entries = np.maximum(entries, more)
+            entries = self._entries(base, moves)
+            for other in other_bases:
+                if entries is not None and NONE in entries and (more := self._entries(other, moves)) is not None:
+                    entries = np.maximum(entries, more)
             if entries is not None and (best is None or np.sum(entries != NONE) > np.sum(best != NONE)):
                 best = entries
             if best is not None and (best != NONE).all():

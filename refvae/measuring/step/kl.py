@@ -16,6 +16,7 @@ from refvae.layout import Array
 from refvae.measuring.formulas import weight_of
 from refvae.measuring.gaps import Unmeasurable
 from refvae.measuring.shares import agree, shares_of
+from refvae.measuring.step import linear
 from refvae.measuring.step.gauge import Gauge
 from refvae.measuring.step.gaussian_kl import FAR, MODERATE, NEAR, TOLERANCE, Fit, as_heads, fit_formula, fit_kl
 from refvae.measuring.step.gradients import both_gradients, is_trained, overrides
@@ -30,6 +31,7 @@ from refvae.recording.replay import Flow, NotReplayable, filled, flat, unflat
 
 USUAL_CONSTANTS = np.array([0, 0.5, LOG_2PI / 2, (1 + LOG_2PI) / 2, (LOG_2PI - 1) / 2])  # left out, for each entry
 LOG_VAR_EDGES = (5, -5, 10, -10, -15, 21, -31, 40, -60)
+NEGLIGIBLE = 3 * TOLERANCE  # a further term of this share of the KL's weight, such as 0.001 z², is taken for part of it
 MOST_LATENTS_TRIED = 6  # for a prior that reads them
 
 
@@ -117,7 +119,7 @@ def _wrong_kl(gauge: Gauge, loss: WeightedSum, expected_weight: float | None, is
     weight = weight_of(weighted, expected_weight)
     formula = weighted.over(weight)
     kl = Kl(found.proof, "sampled" if gauge.is_sampled else "analytic", is_pointwise=True, reads_a_prior=reads_a_prior)
-    if formula.has(RIGHT if gauge.has_sigma.any() else {"μ²": RIGHT["μ²"]}, 0.01):
+    if formula.has(RIGHT if gauge.has_sigma.any() else {"μ²": RIGHT["μ²"]}, 0.005):
         slip = _slip_with_a_prior(gauge, kl) if reads_a_prior else None
         return FoundKl(slip, gauge.terms, weight * found.counts, gauge) if slip else None
     overwritten_at = gauge.overwriter.place if gauge.overwriter and formula.reads_the_head else None
@@ -177,7 +179,9 @@ def _gradient(found: FoundKl, sampler: Sampler, loss: WeightedSum) -> tuple[Grad
     step = loss.step
     places = overrides(found.terms, loss)
     could_train = any(term.node.trains for term in found.terms) and not step.is_evaluation
-    if could_train and not any(map(loss.is_trained, found.terms)):
+    sizes = {term: linear.total_of(np.abs(term.weight), term.node) for term in found.terms}
+    trained_size = sum(size for term, size in sizes.items() if loss.is_trained(term))
+    if could_train and trained_size < NEGLIGIBLE * sum(sizes.values()):
         return Gradient(is_zero=True, place=places[-1].place if places else None), True
     if not places:
         return Gradient(), True

@@ -53,7 +53,10 @@ def _means(density: Density, probes: list[Point]) -> Array:
     if density.total.domain is REALS:
         return np.array([REAL_LINE.mode(profile, np.sign(density.total.factor)) for profile in profiles])
     table = density.total.domain.table(profiles)
-    return np.zeros((0, 0)) if table is None else moments(table, density.total.factor)[0]
+    if table is None:
+        return np.zeros((0, 0))
+    means, _ = moments(table, density.total.factor)
+    return np.where(np.isnan(table.scores[:, 0]) & (density.total.domain is BITS), np.nan, means)  # 0 × log 0
 
 
 def _mean_range(density: Density, data: Data) -> tuple[float, float]:

@@ -159,7 +159,8 @@ def find_pieces(roles: Roles, step: Step) -> list[Piece]:
     """Terms go together if they score the same cells, and share a sum or the decoder's outputs. The heaviest first."""
     alike: dict[object, list[Term]] = {}
     for alone in (Piece(step, (term,)) for term in roles.scoring):
-        if alone.joints:
+        has_one_class = any(pick.size == pick.inputs[0].size for pick in alone.picks)  # and so scores nothing
+        if alone.joints and not has_one_class:
             cells = (alone.coverage, alone.latents, alone.first.size, bool(alone.picks))
             alike.setdefault(cells, []).extend(alone.terms)
     pieces = []

@@ -20,6 +20,7 @@ from refvae.recording.replay import Flow, flat
 from refvae.support.place import Place
 
 VALUES_DRAWN = 20_000  # to find the law of noise that is computed from other draws
+LEAST_TIED = 12  # entries, to tell that σ is a function of μ
 PUSHES = (0.01, 3, 8, 45, 1000)  # sizes of the heads, to see how far μ and σ can go
 
 
@@ -105,7 +106,7 @@ def is_function_of(mean: Array, sigma: Array) -> bool:
     """Whether σ rises, or falls, with μ through all the entries: too many of them to do so by chance."""
     _, first = np.unique(mean.round(6), return_index=True)
     steps = np.diff(np.abs(sigma[first]))
-    return len(first) >= 12 and bool((steps > 0).all() or (steps < 0).all())
+    return len(first) >= LEAST_TIED and bool((steps > 0).all() or (steps < 0).all())
 
 
 def _ranges(sampler: Sampler) -> tuple[tuple[float, float], float]:
@@ -205,7 +206,8 @@ def measure_sample(sampler: Sampler, outputs: list[Node], flow: Flow) -> Sample:
         raise Unmeasurable("not-gaussian", place=sampler.zs[0].place)
     decoded = set(history(*outputs))
     is_passed_over = decoded.isdisjoint(sampler.step.zs) and not decoded.isdisjoint(sampler.heads)
-    mean, sigma = sampler.moments(sampler.ordinary)
+    heads = [sampler.step.fresh(sampler.heads, 0.2, 0.9) for _ in range(1 + 2 * LEAST_TIED // len(entries))]
+    mean, sigma = np.concatenate([sampler.moments(at) for at in heads], axis=1)
     mean_range, least_sigma = _ranges(sampler)
     sample = Sample(
         proof,

@@ -62,9 +62,16 @@ class Step:
         self.noise = {node for latent in self.latents for node in (*latent.draws, *latent.noise)}
         self.heads = set(learned_inputs(self.zs))  # the layers' outputs and parameters that the latents are made of
         self.after_latents = following([*self.zs, *self.other_latents], self.nodes)
-        self._decoders = self.after_latents.intersection(self.layers) or set(self.layers)
+        self._decoders = self._find_decoders()
         self.is_evaluation = not self.loss.trains
         self.unhooked = Flow.TRUE if self.is_evaluation else Flow.UNHOOKED  # an evaluation has no gradient of its own
+
+    def _find_decoders(self) -> set[Node]:
+        """The layers that are given a latent; or the heads, if that makes a larger one; or else all of them."""
+        of_latents = self.after_latents.intersection(self.layers)
+        of_heads = following(self.heads, self.nodes).intersection(self.layers) - self.heads
+        choices = [layers for layers in (of_latents, of_latents | of_heads) if layers]
+        return max(choices, key=lambda layers: max(layer.size for layer in layers), default=set(self.layers))
 
     @cached_property
     def encoded(self) -> set[Node]:

@@ -54,6 +54,7 @@ def test_a_wrong_weight_under_stl_shows_only_in_the_value(fault):
     suspect = Suspect(refvae.mlp_vae(7, 3, (4,)), (fault,), kl="stl")
     report = refvae.verify_step(**recorded(suspect, np.random.default_rng(0), True))
     assert (report.verdict, report.reasons["balance"]) == ("inconclusive", "value-disagrees")
+    assert report.reasons["kl"] == "only-the-value"
 
 
 def test_a_step_cannot_show_a_missing_prior_gradient_and_says_so():

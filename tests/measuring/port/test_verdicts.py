@@ -303,8 +303,21 @@ def test_a_guard_in_the_kls_logarithm_in_float64():
     assert refvae.verify(adapted(net), MODEL).conventions["kl guard"] == pytest.approx(1e-8)
 
 
-def test_a_penalty_on_the_weights_is_no_fault():
-    report = port(loss=lambda s: s.fit + s.kl + 0.01 * s.net.enc.weight.square().sum())
+def test_a_reports_conventions_can_be_expected():
+    port(options={"expect": port().conventions}).require()
+
+
+def test_a_plain_candidate_that_needs_its_batch_size_is_asked_for_it():
+    def candidate(params, x, eps):
+        return adapted(Net())(params, x.reshape(128, 12), eps)
+
+    assert refvae.verify(candidate, MODEL).reasons["kl"] == "cannot-call"
+    refvae.verify(candidate, MODEL, batch_size=128).require()
+
+
+@pytest.mark.parametrize("penalised", [lambda net: [net.enc.weight], lambda net: net.parameters()])
+def test_a_penalty_on_the_weights_is_no_fault(penalised):
+    report = port(loss=lambda s: s.fit + s.kl + 0.01 * sum(each.square().sum() for each in penalised(s.net)))
     assert (report.verdict, report.reasons["kl"]) == ("inconclusive", "weight-penalty")
     assert "a penalty on the weights" in str(report)
 

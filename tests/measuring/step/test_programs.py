@@ -17,7 +17,10 @@ def test_a_right_program_passes_and_a_slip_in_it_is_named(framework, count, is_w
     @given(programs([framework], is_wrong))
     def check(program):
         report, outcome = program.outcome()
-        assert outcome == "right", str(report)
+        if outcome == "undecided" and program.slip == "decoded mean" and program.prior != "standard":
+            assert report.reasons["sample"] == "no-vae"  # without a sample, only a KL to N(0, I) tells a VAE
+        else:
+            assert outcome == "right", str(report)
 
     check()
 

@@ -402,3 +402,15 @@ def test_rows_that_cannot_be_followed_are_said_to_be_unchecked():
     report = refvae.audit(loss, *net_and_data())
     assert "rows-mixed" in report.unseen and "whether rows get mixed" in str(report)
     assert "rows-mixed" not in audit().unseen
+
+
+def test_a_probability_that_cannot_pass_a_half():
+    report = audit(error=lambda o, x: -(x * o.sigmoid().log() + (1 - x) * (2 - o.sigmoid()).log()).sum())
+    assert_fails(report, "likelihood", "activation-on-head")
+
+
+def test_a_column_with_a_single_class():
+    def error(o, x):
+        return F.cross_entropy(o[:, :1], x[:, :1].argmax(1), reduction="sum") + bce(o[:, 1:], x[:, 1:])
+
+    assert_passes(audit(error=error))
