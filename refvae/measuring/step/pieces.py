@@ -64,6 +64,11 @@ class Piece:
         is_large = [distinct_size(each) >= self.first.size > 1 for each in other_data if not self._is_mask(each)]
         return [] if any(is_large) else labelled
 
+    @property
+    def has_one_class(self) -> bool:
+        """Whether a label picks from a single class, so that nothing is scored."""
+        return any(pick.size == pick.inputs[0].size and 1 in pick.inputs[0].shape[1:] for pick in self.picks)
+
     @cached_property
     def joints(self) -> list[Node]:
         """The arrays of data that meet something learned."""
@@ -159,8 +164,7 @@ def find_pieces(roles: Roles, step: Step) -> list[Piece]:
     """Terms go together if they score the same cells, and share a sum or the decoder's outputs. The heaviest first."""
     alike: dict[object, list[Term]] = {}
     for alone in (Piece(step, (term,)) for term in roles.scoring):
-        has_one_class = any(pick.size == pick.inputs[0].size for pick in alone.picks)  # and so scores nothing
-        if alone.joints and not has_one_class:
+        if alone.joints and not alone.has_one_class:
             cells = (alone.coverage, alone.latents, alone.first.size, bool(alone.picks))
             alike.setdefault(cells, []).extend(alone.terms)
     pieces = []
@@ -202,12 +206,19 @@ def _normalisers(piece: Piece, spare: list[Term]) -> tuple[Term, ...]:
     outputs = set(piece.outputs)
     reads_x = following([piece.x], since_layers(term.node for term in spare))
     linked = [term for term in connected(piece.terms, spare, step) if outputs.issuperset(step.outputs([term.node]))]
+    linked = [term for term in linked if not Piece(step, (term,)).has_one_class]
     return tuple(term for term in linked if term.node not in reads_x or step.reads[term.node].scored < piece.first.size)
 
 
 def with_normalisers(pieces: list[Piece], spare: list[Term]) -> Iterator[Piece]:
     """Each piece with the `spare` terms that read its outputs alone. Pieces share such a term by their weights."""
     own = [set(_normalisers(piece, spare)) for piece in pieces]
+    for term in set().union(*own):  # `log(sigma[3])` belongs to the piece that reads that very `sigma[3]`
+        computed = {node for node in since_layers([term.node]) if node.live and not node.is_source}
+        overlaps = [len(computed.intersection(piece.path)) for piece in pieces]
+        for terms, overlap in zip(own, overlaps, strict=True):
+            if term.node.size == 1 and overlap == 0 < max(overlaps):
+                terms.discard(term)
     totals = [abs(piece.terms[0].weight.mean()) * piece.first.size for piece in pieces]
     for piece, total, terms in zip(pieces, totals, own, strict=True):
         of_sharers = sum(each for each, other in zip(totals, own, strict=True) if other is terms or terms & other)

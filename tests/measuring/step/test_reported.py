@@ -414,3 +414,16 @@ def test_a_column_with_a_single_class():
         return F.cross_entropy(o[:, :1], x[:, :1].argmax(1), reduction="sum") + bce(o[:, 1:], x[:, 1:])
 
     assert_passes(audit(error=error))
+
+
+def test_columns_that_each_have_a_learned_scale():
+    sigmas = nn.Parameter(torch.full((PIXELS,), 0.7))
+
+    def error(o, x):
+        total = 0
+        for column in (0, 1):
+            sigma = sigmas[column]
+            total = total + ((x[:, column] - o[:, column]) ** 2 / 2 / sigma**2).sum() + ROWS * sigma.log()
+        return total
+
+    assert_passes(audit(error=error, data="real"))
