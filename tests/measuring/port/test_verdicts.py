@@ -80,7 +80,7 @@ def test_no_beta_makes_a_constant_kl_pass():
     s = Net()(torch.rand(16, 12).round())
     sampled = ((s.z**2 - (s.z - s.m) ** 2 / s.v.exp() - s.v) / 2).sum().item()
     report = step(kl=lambda s: 5.0, options={"beta": abs(5 / sampled)})
-    assert (report.verdict, report.reasons) == ("inconclusive", {"kl": "only-through-networks"})
+    assert (report.verdict, report.reasons) == ("inconclusive", {"kl": "only-the-value"})
 
 
 def test_a_softplus_on_the_log_variance():
